@@ -1,0 +1,3 @@
+//! Sans-I/O QUIC with contiguous zero-copy receive.
+
+pub mod congestion;
