@@ -4,7 +4,48 @@
 //! its cost does not grow with the packet rate. Packet numbers are those of the path's 1-RTT
 //! space; handshake packets have none.
 
+mod bbr;
+mod cubic;
+mod hystart;
+mod loss_based;
+mod new_reno;
+mod pacing;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+
 use std::time::{Duration, Instant};
+
+use bbr::Bbr;
+use cubic::Cubic;
+use loss_based::LossBased;
+use new_reno::NewReno;
+pub(crate) use pacing::Pacer;
+
+/// The congestion controllers that ship with Ebbtide.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// CUBIC (RFC 9438), starting with HyStart++ (RFC 9406).
+    #[default]
+    Cubic,
+    /// BBRv3 (draft-ietf-ccwg-bbr), which keeps queues short and tolerates random loss.
+    Bbr,
+    /// NewReno (RFC 9002 §7).
+    NewReno,
+}
+
+impl Algorithm {
+    /// Makes a controller for a new path.
+    pub fn build(self, start: &Start) -> Box<dyn Controller> {
+        match self {
+            Self::Cubic => Box::new(LossBased::new(Cubic::default(), start)),
+            Self::Bbr => Box::new(Bbr::new(start)),
+            Self::NewReno => Box::new(LossBased::new(NewReno, start)),
+        }
+    }
+}
 
 /// Decides how much a path may have in flight, and how fast to send it.
 ///
@@ -110,4 +151,29 @@ pub struct Start {
     pub mtu: u16,
     /// A seed for any random choices, so that simulations repeat.
     pub seed: u64,
+}
+
+/// Far beyond any real path (a terabit per second for eight seconds), and small enough that
+/// arithmetic on windows neither overflows nor loses whole bytes in an `f64`.
+const MAX_WINDOW: u64 = 1 << 40;
+
+/// The window of a new path (RFC 9002 §7.2).
+fn initial_window(mtu: u64) -> u64 {
+    (10 * mtu).min(minimum_window(mtu).max(14_720))
+}
+
+/// The window that no congestion response goes below (RFC 9002 §7.2).
+fn minimum_window(mtu: u64) -> u64 {
+    2 * mtu
+}
+
+/// The rate, in bytes per second, that moves `bytes` in `interval`.
+fn rate(bytes: u64, interval: Duration) -> u64 {
+    // A coarse or virtual clock can measure an interval of zero.
+    (bytes as f64 / interval.as_secs_f64().max(1e-6)) as u64
+}
+
+/// `value` times `gain`, saturating.
+fn scale(value: u64, gain: f64) -> u64 {
+    (value as f64 * gain) as u64
 }
