@@ -1,3 +1,58 @@
-//! Sans-I/O QUIC with contiguous zero-copy receive.
+//! Sans-I/O QUIC with contiguous zero-copy receive: versions 1 and 2, and VReverso.
+//!
+//! This crate has no sockets, clocks or threads. Most programs want the `ebbtide` crate, which
+//! drives it with tokio. To drive it yourself:
+//!
+//! 1. Pass received [`Datagrams`] to [`Endpoint::route`], and what it returns for a connection to
+//!    [`Connection::receive`].
+//! 2. Call [`Connection::handle_timeout`] when [`Connection::poll_timeout`] has passed.
+//! 3. After either, or after using [`Connection::streams`], call [`Endpoint::maintain`], send
+//!    what [`Connection::poll_transmit`] yields, and act on [`Connection::poll_event`].
+//! 4. Once [`Connection::is_drained`], call [`Endpoint::remove`].
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+mod config;
 pub mod congestion;
+mod crypto;
+mod error;
+mod event;
+mod limits;
+mod path;
+mod qlog;
+mod quic;
+mod range_set;
+mod recovery;
+mod stats;
+mod stream;
+mod version;
+mod wire;
+
+pub use rustls;
+
+pub use self::config::{ClientConfig, ConfigError, EndpointConfig, ServerConfig, TransportConfig};
+pub use self::crypto::aead::{Cipher, CryptoBackend};
+pub use self::crypto::tls::HandshakeInfo;
+pub use self::error::{
+    ApplicationClose, ConnectError, ConnectionError, ExportError, MigrateError, Timeout,
+    TransportError, TransportErrorCode,
+};
+pub use self::event::Event;
+pub use self::path::ecn::Ecn;
+pub use self::path::route::Addresses;
+pub use self::quic::connection::Connection;
+pub use self::quic::datagram::{SendDatagramError, WhenFull};
+pub use self::quic::endpoint::{ConnectionHandle, Endpoint, Routed};
+pub use self::quic::id_generator::ConnectionIdGenerator;
+pub use self::quic::incoming::Incoming;
+pub use self::quic::io::{Datagrams, Reply, Transmit};
+pub use self::stats::{ConnectionStats, PathStats};
+pub use self::stream::{Dir, ReadError, StreamId, Streams, WriteError};
+pub use self::version::{Side, Version};
+pub use self::wire::connection_id::ConnectionId;
+pub use self::wire::varint::{VarInt, VarIntBoundsExceeded};
+
+/// Our locks guard caches and pools, which stay valid whatever panics while they are held.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

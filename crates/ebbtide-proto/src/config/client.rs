@@ -1,0 +1,102 @@
+use std::sync::Arc;
+
+use rustls::pki_types::ServerName;
+use rustls::{RootCertStore, quic};
+
+use super::{ConfigError, TransportConfig, provider};
+use crate::Version;
+use crate::crypto::resumption::SessionCache;
+
+/// Settings for outgoing connections.
+///
+/// Session tickets and address tokens are kept in memory, and shared by clones.
+#[derive(Debug, Clone)]
+pub struct ClientConfig {
+    pub(crate) tls: Arc<rustls::ClientConfig>,
+    pub(crate) transport: Arc<TransportConfig>,
+    pub(crate) versions: Vec<Version>,
+    pub(crate) sessions: Arc<SessionCache>,
+    pub(crate) resumption: bool,
+}
+
+impl ClientConfig {
+    /// Uses a rustls configuration of your own, apart from its session store. It must allow
+    /// TLS 1.3 and list `TLS13_AES_128_GCM_SHA256`.
+    pub fn new(tls: Arc<rustls::ClientConfig>) -> Result<Self, ConfigError> {
+        // rustls has no way to check a configuration but to use it.
+        let mut trial = (*tls).clone();
+        trial.resumption = rustls::client::Resumption::disabled();
+        let name = ServerName::IpAddress(std::net::Ipv4Addr::LOCALHOST.into());
+        quic::ClientConnection::new(trial.into(), quic::Version::V1, name, Vec::new())?;
+        Ok(Self {
+            tls,
+            transport: Arc::default(),
+            versions: Version::ALL.to_vec(),
+            sessions: Arc::default(),
+            resumption: true,
+        })
+    }
+
+    /// Trusts the given roots.
+    pub fn with_root_certificates(roots: Arc<RootCertStore>) -> Result<Self, ConfigError> {
+        Self::new(
+            builder()?
+                .with_root_certificates(roots)
+                .with_no_client_auth()
+                .into(),
+        )
+    }
+
+    /// Trusts what the operating system trusts.
+    #[cfg(feature = "platform-verifier")]
+    pub fn with_platform_verifier() -> Result<Self, ConfigError> {
+        use rustls_platform_verifier::BuilderVerifierExt;
+        Self::new(
+            builder()?
+                .with_platform_verifier()?
+                .with_no_client_auth()
+                .into(),
+        )
+    }
+
+    /// The application protocols to offer, most preferred first.
+    pub fn alpn(&mut self, protocols: &[&[u8]]) -> &mut Self {
+        Arc::make_mut(&mut self.tls).alpn_protocols =
+            protocols.iter().map(|p| p.to_vec()).collect();
+        self
+    }
+
+    /// Whether to send 0-RTT data when resuming. Off by default, since it can be replayed.
+    pub fn early_data(&mut self, enabled: bool) -> &mut Self {
+        Arc::make_mut(&mut self.tls).enable_early_data = enabled;
+        self
+    }
+
+    /// Whether to use tickets and address tokens from earlier connections. On by default.
+    pub fn resumption(&mut self, enabled: bool) -> &mut Self {
+        self.resumption = enabled;
+        self
+    }
+
+    /// The transport settings.
+    pub fn transport_config(&mut self, config: Arc<TransportConfig>) -> &mut Self {
+        self.transport = config;
+        self
+    }
+
+    /// The acceptable versions, most preferred first; by default VReverso, v1 and v2.
+    ///
+    /// A connection opens in v1 if that is listed, and offers the others through RFC 9368. If not,
+    /// it opens in the first: `[Version::Reverso]` reaches quiceh. A resumed connection opens in
+    /// the version of its ticket.
+    pub fn versions(&mut self, versions: &[Version]) -> &mut Self {
+        self.versions = versions.to_vec();
+        self
+    }
+}
+
+fn builder()
+-> Result<rustls::ConfigBuilder<rustls::ClientConfig, rustls::WantsVerifier>, rustls::Error> {
+    rustls::ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+}

@@ -1,0 +1,209 @@
+//! Packet protection, behind one seam for both cipher libraries.
+
+use std::fmt;
+
+use aws_lc_rs::aead as aws;
+
+use crate::wire::header::TAG_LEN;
+
+/// The AEAD of a TLS 1.3 cipher suite.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Cipher {
+    /// AES-128-GCM.
+    Aes128,
+    /// AES-256-GCM.
+    Aes256,
+    /// ChaCha20-Poly1305.
+    ChaCha20,
+}
+
+impl Cipher {
+    pub(crate) fn key_len(self) -> usize {
+        if self == Self::Aes128 { 16 } else { 32 }
+    }
+
+    /// The packets that one key may protect (RFC 9001 §6.6).
+    pub(crate) fn confidentiality_limit(self) -> u64 {
+        if self == Self::ChaCha20 {
+            1 << 62
+        } else {
+            1 << 23
+        }
+    }
+
+    /// The forgeries that one connection may try to open (RFC 9001 §6.6).
+    pub(crate) fn integrity_limit(self) -> u64 {
+        if self == Self::ChaCha20 {
+            1 << 36
+        } else {
+            1 << 52
+        }
+    }
+}
+
+impl fmt::Display for Cipher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Aes128 => "aes128",
+            Self::Aes256 => "aes256",
+            Self::ChaCha20 => "chacha20",
+        })
+    }
+}
+
+/// The library that encrypts and decrypts packets.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CryptoBackend {
+    /// ring for AES on processors that have VAES but no AVX-512, where it is much faster;
+    /// otherwise aws-lc-rs.
+    #[default]
+    Auto,
+    /// aws-lc-rs, which decrypts straight into stream buffers.
+    AwsLc,
+    /// ring, which decrypts in place, so that stream data is then copied.
+    Ring,
+}
+
+impl CryptoBackend {
+    fn uses_ring(self, cipher: Cipher) -> bool {
+        match self {
+            Self::Auto => cipher != Cipher::ChaCha20 && has_vaes_without_avx512(),
+            Self::AwsLc => false,
+            Self::Ring => true,
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn has_vaes_without_avx512() -> bool {
+    is_x86_feature_detected!("vaes")
+        && is_x86_feature_detected!("vpclmulqdq")
+        && !is_x86_feature_detected!("avx512f")
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn has_vaes_without_avx512() -> bool {
+    false
+}
+
+impl fmt::Display for CryptoBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::AwsLc => "aws-lc",
+            Self::Ring => "ring",
+        })
+    }
+}
+
+/// Protects the packets of one direction.
+pub(crate) struct PacketKey {
+    aead: Aead,
+    iv: [u8; 12],
+}
+
+enum Aead {
+    AwsLc(aws::LessSafeKey),
+    Ring(Box<ring::aead::LessSafeKey>),
+}
+
+impl PacketKey {
+    pub(crate) fn new(cipher: Cipher, backend: CryptoBackend, key: &[u8], iv: [u8; 12]) -> Self {
+        const LENGTH: &str = "the key has the cipher's length";
+        let (aws_algorithm, ring_algorithm) = match cipher {
+            Cipher::Aes128 => (&aws::AES_128_GCM, &ring::aead::AES_128_GCM),
+            Cipher::Aes256 => (&aws::AES_256_GCM, &ring::aead::AES_256_GCM),
+            Cipher::ChaCha20 => (&aws::CHACHA20_POLY1305, &ring::aead::CHACHA20_POLY1305),
+        };
+        let aead = if backend.uses_ring(cipher) {
+            let key = ring::aead::UnboundKey::new(ring_algorithm, key).expect(LENGTH);
+            Aead::Ring(Box::new(ring::aead::LessSafeKey::new(key)))
+        } else {
+            let key = aws::UnboundKey::new(aws_algorithm, key).expect(LENGTH);
+            Aead::AwsLc(aws::LessSafeKey::new(key))
+        };
+        Self { aead, iv }
+    }
+
+    /// RFC 9001 §5.3.
+    #[inline]
+    fn nonce(&self, number: u64) -> [u8; 12] {
+        let mut nonce = self.iv;
+        let low = nonce.last_chunk_mut().expect("eight of twelve bytes");
+        *low = (u64::from_be_bytes(*low) ^ number).to_be_bytes();
+        nonce
+    }
+
+    /// Encrypts `packet` after its header, and fills its last bytes with the tag.
+    #[inline]
+    pub(crate) fn seal(&self, number: u64, packet: &mut [u8], header_len: usize) {
+        const SHORT: &str = "a packet is within the cipher's length limit";
+        let (header, body) = packet.split_at_mut(header_len);
+        let (payload, tag) = body
+            .split_last_chunk_mut::<TAG_LEN>()
+            .expect("room for the tag");
+        let nonce = self.nonce(number);
+        match &self.aead {
+            Aead::AwsLc(key) => {
+                let nonce = aws::Nonce::assume_unique_for_key(nonce);
+                let sealed =
+                    key.seal_in_place_scatter(nonce, aws::Aad::from(header), payload, &[], tag);
+                sealed.expect(SHORT);
+            }
+            Aead::Ring(key) => {
+                let nonce = ring::aead::Nonce::assume_unique_for_key(nonce);
+                let sealed =
+                    key.seal_in_place_separate_tag(nonce, ring::aead::Aad::from(header), payload);
+                tag.copy_from_slice(sealed.expect(SHORT).as_ref());
+            }
+        }
+    }
+
+    /// Decrypts `body`, a payload and its tag. A failure wipes the payload but not the tag.
+    #[inline]
+    #[must_use]
+    pub(crate) fn open_in_place(&self, number: u64, header: &[u8], body: &mut [u8]) -> bool {
+        let nonce = self.nonce(number);
+        match &self.aead {
+            Aead::AwsLc(key) => {
+                let nonce = aws::Nonce::assume_unique_for_key(nonce);
+                key.open_in_place(nonce, aws::Aad::from(header), body)
+                    .is_ok()
+            }
+            Aead::Ring(key) => {
+                let nonce = ring::aead::Nonce::assume_unique_for_key(nonce);
+                key.open_in_place(nonce, ring::aead::Aad::from(header), body)
+                    .is_ok()
+            }
+        }
+    }
+
+    /// The same key as one that decrypts into another buffer, if its library can.
+    #[inline]
+    pub(crate) fn out_of_place(&self) -> Option<OutOfPlace<'_>> {
+        match &self.aead {
+            Aead::AwsLc(aead) => Some(OutOfPlace { key: self, aead }),
+            Aead::Ring(_) => None,
+        }
+    }
+}
+
+pub(crate) struct OutOfPlace<'a> {
+    key: &'a PacketKey,
+    aead: &'a aws::LessSafeKey,
+}
+
+impl OutOfPlace<'_> {
+    /// Decrypts `body` into `out`, which is as long as the payload. A failure wipes all of `out`.
+    #[inline]
+    #[must_use]
+    pub(crate) fn open(&self, number: u64, header: &[u8], body: &[u8], out: &mut [u8]) -> bool {
+        let (payload, tag) = body.split_at(out.len());
+        let nonce = aws::Nonce::assume_unique_for_key(self.key.nonce(number));
+        self.aead
+            .open_separate_gather(nonce, aws::Aad::from(header), payload, tag, out)
+            .is_ok()
+    }
+}

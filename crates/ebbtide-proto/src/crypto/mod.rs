@@ -1,0 +1,30 @@
+//! The one place that knows rustls and the cipher libraries.
+//!
+//! rustls runs the handshake. Packet keys are derived here from the secrets that it logs, because
+//! its own QUIC keys decrypt only in place, give five bytes of mask, and fix their version early.
+
+pub(crate) mod aead;
+pub(crate) mod hello;
+pub(crate) mod key_update;
+pub(crate) mod keys;
+pub(crate) mod mask;
+pub(crate) mod resumption;
+pub(crate) mod tls;
+pub(crate) mod token;
+
+#[cfg(test)]
+mod vectors;
+
+pub(crate) fn fill_random(bytes: &mut [u8]) {
+    aws_lc_rs::rand::fill(bytes).expect("the system's random number generator works");
+}
+
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    fill_random(&mut bytes);
+    bytes
+}
+
+pub(crate) fn constant_time_eq(a: &[u8], b: &[u8]) -> bool {
+    aws_lc_rs::constant_time::verify_slices_are_equal(a, b).is_ok()
+}

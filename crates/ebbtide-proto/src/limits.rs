@@ -1,0 +1,100 @@
+//! Every bound on what a peer can make us hold or do, each with its reason.
+
+use std::time::Duration;
+
+/// The smallest datagram that every QUIC path carries (RFC 9000 §14).
+pub(crate) const BASE_MTU: u16 = 1200;
+/// The largest UDP payload (RFC 9000 §18.2).
+pub(crate) const MAX_UDP_PAYLOAD: u16 = 65_527;
+/// The largest datagram or GSO batch that we send: what Linux's loopback carries over IPv6.
+pub(crate) const MAX_BATCH_BYTES: usize = 65_487;
+/// Linux takes at most 64 segments in one GSO call.
+pub(crate) const MAX_BATCH_PACKETS: usize = 64;
+/// An unvalidated address gets at most this multiple of what it sent (RFC 9000 §8.1).
+pub(crate) const AMPLIFICATION_FACTOR: u64 = 3;
+
+/// Unread CRYPTO bytes in Initial packets, which anyone can forge. The largest post-quantum
+/// hellos take about half of this.
+pub(crate) const INITIAL_CRYPTO_BUFFER: u64 = 32 << 10;
+/// Unread CRYPTO bytes at later levels: TLS's largest message, and as much again out of order.
+pub(crate) const CRYPTO_BUFFER: u64 = 128 << 10;
+/// Gaps in a CRYPTO stream. Losing every other packet of a full buffer makes about 55.
+pub(crate) const CRYPTO_GAPS: usize = 256;
+/// Bytes of packets held until their keys exist: a little over an initial window.
+pub(crate) const EARLY_PACKET_BYTES: usize = 32 << 10;
+/// Packets held until their keys exist, however small.
+pub(crate) const EARLY_PACKETS: usize = 32;
+
+/// Ranges of received packet numbers kept to spot duplicates. Only gaps use them up, so a packet
+/// may be any number of places late.
+pub(crate) const RECEIVED_RANGES: usize = 1024;
+/// Ranges in one ACK frame, which must leave room in a packet of the base size.
+pub(crate) const ACK_RANGES: usize = 64;
+/// Sent packets remembered per space: twice the default send buffer in packets of the base size.
+/// A peer that acknowledges nothing cannot make the record longer.
+pub(crate) const SENT_PACKETS: usize = 1 << 17;
+/// Packets that need no acknowledgement, remembered in case one comes.
+pub(crate) const SENT_ACK_ONLY_PACKETS: usize = 1024;
+/// Lost packets remembered, so that a late acknowledgement can show the loss to be false.
+pub(crate) const LOST_PACKETS: usize = 4096;
+/// The most reordering, in packets, that loss detection learns to tolerate.
+pub(crate) const MAX_PACKET_THRESHOLD: u64 = 1 << 14;
+/// The most packets that we ask a peer to take before it acknowledges.
+pub(crate) const MAX_ACK_THRESHOLD: u64 = 128;
+
+/// Gaps that a stream may have whatever its window. A packet that would open one too many is
+/// left unacknowledged and comes again, so no honest transfer fails on this bound.
+pub(crate) const STREAM_GAPS: usize = 64;
+/// Window bytes that earn a stream one more gap: less than two full packets.
+pub(crate) const WINDOW_PER_GAP: u64 = 2048;
+/// Sizes of pooled receive blocks. The largest holds four packets of the largest size.
+pub(crate) const BLOCK_SIZES: [usize; 4] = [4 << 10, 16 << 10, 64 << 10, 256 << 10];
+/// Free blocks that an endpoint keeps of each size.
+pub(crate) const POOLED_BLOCKS: usize = 64;
+/// Receive capacity that a connection may hold beyond its window before blocks get smaller.
+pub(crate) const SPARE_BLOCK_BYTES: u64 = 4 << 20;
+/// How long a drained stream keeps its block.
+pub(crate) const IDLE_BLOCK_TIME: Duration = Duration::from_millis(500);
+/// Unsent bytes that any one stream may queue, so that no stream starves another's writer.
+pub(crate) const MIN_STREAM_BACKLOG: u64 = 64 << 10;
+/// Unsent bytes that a connection's streams share when the congestion window is smaller.
+pub(crate) const MIN_CONNECTION_BACKLOG: u64 = 1 << 20;
+/// The most streams of one kind (RFC 9000 §4.6).
+pub(crate) const MAX_STREAM_COUNT: u64 = 1 << 60;
+/// What a queued datagram costs besides its bytes, so that empty ones are bounded too.
+pub(crate) const DATAGRAM_OVERHEAD: usize = 32;
+
+/// Connection IDs that we issue, and that we store for the peer: one in use, one for the previous
+/// address, and spares for probing.
+pub(crate) const ACTIVE_CONNECTION_IDS: u64 = 5;
+/// Unacknowledged retirements of the peer's IDs; RFC 9000 §5.1.2 asks for twice the active limit.
+pub(crate) const PENDING_RETIREMENTS: usize = 64;
+/// Gaps in the sequence numbers of the peer's IDs. Honest ones are consecutive.
+pub(crate) const CONNECTION_ID_GAPS: usize = 64;
+/// Address pairs tracked besides the one in use.
+pub(crate) const ALTERNATE_ROUTES: usize = 3;
+/// Unanswered PATH_CHALLENGE frames per address pair; the newest are kept.
+pub(crate) const PATH_RESPONSES: usize = 4;
+/// Our own PATH_CHALLENGE frames per address pair whose answer still counts.
+pub(crate) const PATH_CHALLENGES: usize = 8;
+
+/// Bytes that follow a first packet while the application decides on the connection.
+pub(crate) const INCOMING_BYTES: usize = 32 << 10;
+/// The same, over all undecided connections.
+pub(crate) const TOTAL_INCOMING_BYTES: usize = 32 << 20;
+/// The least time between stateless resets, which anyone can trigger.
+pub(crate) const STATELESS_RESET_INTERVAL: Duration = Duration::from_millis(1);
+/// A Retry token need only outlast a few retransmissions.
+pub(crate) const RETRY_TOKEN_LIFETIME: Duration = Duration::from_secs(30);
+/// A NEW_TOKEN token is good for this long; addresses change hands.
+pub(crate) const ADDRESS_TOKEN_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
+/// Spent NEW_TOKEN tokens that a server remembers, to refuse their replay.
+pub(crate) const SPENT_TOKENS: usize = 1 << 14;
+/// The longest token that a client echoes; an Initial packet must keep room for frames.
+pub(crate) const TOKEN_BYTES: usize = 768;
+/// Servers for which a client keeps tickets and tokens.
+pub(crate) const REMEMBERED_SERVERS: usize = 256;
+/// Tickets, and tokens, that a client keeps for one server.
+pub(crate) const TICKETS_PER_SERVER: usize = 8;
+/// The longest reason that we send with a close, so that it fits beside other packets.
+pub(crate) const CLOSE_REASON_BYTES: usize = 256;

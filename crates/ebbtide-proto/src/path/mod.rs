@@ -1,0 +1,174 @@
+//! Paths. A path owns a 1-RTT packet number space and its connection IDs, which outlive any
+//! change of address: a fresh space would repeat nonces. Its current [`Route`] holds the
+//! addresses and their validation, and its [`Link`] the estimates for the network between them.
+
+use std::time::{Duration, Instant};
+
+use self::ids::{LocalIds, RemoteId, RemoteIds};
+use self::link::Link;
+use self::route::{Addresses, Route};
+use crate::TransportConfig;
+use crate::limits::ALTERNATE_ROUTES;
+use crate::recovery::PacketSpace;
+use crate::recovery::ack_frequency::AckRequests;
+use crate::wire::connection_id::ConnectionId;
+
+pub(crate) mod ecn;
+pub(crate) mod ids;
+pub(crate) mod link;
+pub(crate) mod mtu;
+pub(crate) mod route;
+
+/// Picks out one of a path's routes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RouteId {
+    Current,
+    Alternate(usize),
+}
+
+pub(crate) struct Path {
+    pub(crate) space: PacketSpace,
+    pub(crate) route: Route,
+    pub(crate) link: Link,
+    /// Routes being probed by either end, and those that we have left; oldest first.
+    pub(crate) alternates: Vec<Route>,
+    pub(crate) local_ids: LocalIds,
+    pub(crate) remote_ids: RemoteIds,
+    pub(crate) ack_requests: AckRequests,
+    /// The ID in the newest packet on the current route.
+    pub(crate) last_local_id: ConnectionId,
+    /// Probe timeouts since the last acknowledgement.
+    pub(crate) pto_count: u32,
+    pub(crate) spin: bool,
+    pub(crate) bytes_sent: u64,
+    pub(crate) bytes_received: u64,
+}
+
+impl Path {
+    pub(crate) fn new(route: Route, link: Link) -> Self {
+        Self {
+            space: PacketSpace::default(),
+            remote_ids: RemoteIds::new(route.remote_id),
+            route,
+            link,
+            alternates: Vec::new(),
+            local_ids: LocalIds::default(),
+            ack_requests: AckRequests::default(),
+            last_local_id: ConnectionId::default(),
+            pto_count: 0,
+            spin: false,
+            bytes_sent: 0,
+            bytes_received: 0,
+        }
+    }
+
+    /// Replaces the peer's first ID, as its Retry or first Initial packet does (RFC 9000 §7.2).
+    pub(crate) fn set_first_remote_id(&mut self, id: ConnectionId) {
+        self.route.remote_id = RemoteId { sequence: 0, id };
+        self.remote_ids = RemoteIds::new(self.route.remote_id);
+    }
+
+    #[inline]
+    pub(crate) fn find(&self, seen: &Addresses) -> Option<RouteId> {
+        if self.route.addresses.covers(seen) {
+            return Some(RouteId::Current);
+        }
+        self.alternates
+            .iter()
+            .position(|route| route.addresses.covers(seen))
+            .map(RouteId::Alternate)
+    }
+
+    #[inline]
+    pub(crate) fn note_local_id(&mut self, id: &[u8]) {
+        if *self.last_local_id != *id {
+            self.last_local_id = ConnectionId::new(id).unwrap_or_default();
+        }
+    }
+
+    pub(crate) fn get(&mut self, id: RouteId) -> &mut Route {
+        match id {
+            RouteId::Current => &mut self.route,
+            RouteId::Alternate(at) => &mut self.alternates[at],
+        }
+    }
+
+    /// Tracks another route, making room at the expense of the oldest one that is not our fallback.
+    pub(crate) fn add(&mut self, route: Route) -> RouteId {
+        if self.alternates.len() == ALTERNATE_ROUTES {
+            let fallback = self.fallback();
+            let evictable = |at: &usize| Some(*at) != fallback && !self.alternates[*at].wanted;
+            let oldest = (0..ALTERNATE_ROUTES).find(evictable);
+            self.alternates.remove(oldest.unwrap_or(0));
+        }
+        self.alternates.push(route);
+        self.settle_ids();
+        RouteId::Alternate(self.alternates.len() - 1)
+    }
+
+    /// The validated route that we left last.
+    pub(crate) fn fallback(&self) -> Option<usize> {
+        self.alternates.iter().rposition(|route| route.validated)
+    }
+
+    /// Makes an alternate the current route. Estimates carry over if only a port changed, as when
+    /// a NAT rebinds (RFC 9000 §9.4); otherwise `fresh_link` replaces them.
+    pub(crate) fn switch_to(&mut self, at: usize, fresh_link: impl FnOnce() -> Link) {
+        let route = self.alternates.remove(at);
+        let old = std::mem::replace(&mut self.route, route);
+        let hosts = |route: &Route| (route.addresses.local.ip(), route.addresses.remote.ip());
+        // A wildcard socket hides which address we have moved to.
+        if hosts(&old) != hosts(&self.route)
+            || self.route.ours && self.route.addresses.local.ip().is_unspecified()
+        {
+            self.link = fresh_link();
+            self.space.sent.leave_route();
+        }
+        (self.pto_count, self.spin, self.route.wanted) = (0, false, false);
+        self.alternates.push(old);
+    }
+
+    /// Challenges the peer on a route (RFC 9000 §8.2.4).
+    pub(crate) fn validate(
+        &mut self,
+        id: RouteId,
+        now: Instant,
+        config: &TransportConfig,
+        ack_delay: Duration,
+    ) {
+        let interval = self.link.rtt.probe_timeout() + ack_delay;
+        let patience = 3 * interval.max(3 * config.initial_rtt + ack_delay);
+        // More than one challenge fits in that time, so that one loss does not fail the route.
+        self.get(id)
+            .validate(now, interval.min(patience / 6), patience);
+    }
+
+    /// Gives new IDs to routes whose own were retired, and retires those that no route uses.
+    pub(crate) fn settle_ids(&mut self) {
+        let ids = &mut self.remote_ids;
+        for route in std::iter::once(&mut self.route).chain(&mut self.alternates) {
+            if !ids.is_active(route.remote_id) {
+                route.remote_id = ids.take_spare().or(ids.any()).unwrap_or(route.remote_id);
+            }
+        }
+        let routes = || std::iter::once(&self.route).chain(&self.alternates);
+        ids.retire_unused(|sequence| routes().any(|route| route.remote_id.sequence == sequence));
+    }
+
+    /// An ID for a new route: one never used, so that observers cannot link the two (§9.5).
+    pub(crate) fn unlinkable_id(&mut self) -> Option<RemoteId> {
+        match self.route.remote_id.id.is_empty() {
+            true => Some(self.route.remote_id),
+            false => self.remote_ids.take_spare(),
+        }
+    }
+
+    pub(crate) fn routes(&self) -> impl Iterator<Item = (RouteId, &Route)> {
+        let alternates = self
+            .alternates
+            .iter()
+            .enumerate()
+            .map(|(at, route)| (RouteId::Alternate(at), route));
+        std::iter::once((RouteId::Current, &self.route)).chain(alternates)
+    }
+}

@@ -1,0 +1,224 @@
+//! Changes of address by either end, and of connection IDs (RFC 9000 §9).
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use super::Connection;
+use super::receive::Batch;
+use crate::path::RouteId;
+use crate::path::link::Link;
+use crate::path::route::{ChallengeData, Route};
+use crate::{Addresses, Event, MigrateError, Side};
+
+impl Connection {
+    /// Probes the peer from another local address, and moves there if it answers. The outcome is
+    /// [`Event::Migrated`] or [`Event::MigrationFailed`]. After [`MigrateError::NotReady`], wait
+    /// for [`Event::MigrationPossible`].
+    pub fn migrate(&mut self, now: Instant, local: SocketAddr) -> Result<(), MigrateError> {
+        if !self.lifecycle.is_open() {
+            return Err(MigrateError::Closed);
+        }
+        if self.side == Side::Server || self.peer.disable_migration {
+            return Err(MigrateError::NotAllowed);
+        }
+        let addresses = Addresses {
+            local,
+            ..self.addresses()
+        };
+        let ready =
+            self.handshake.confirmed && !self.path.alternates.iter().any(|route| route.wanted);
+        if ready && self.probe_and_move(now, addresses) {
+            return Ok(());
+        }
+        self.pending.migration = true;
+        Err(MigrateError::NotReady)
+    }
+
+    /// Moves a client to another local address at once, because the old one is gone.
+    pub fn rebind(&mut self, now: Instant, local: SocketAddr) {
+        let addresses = Addresses {
+            local,
+            ..self.addresses()
+        };
+        if self.side == Side::Server || addresses == self.addresses() {
+            return;
+        }
+        if !self.handshake.complete {
+            self.path.route.addresses = addresses;
+            return;
+        }
+        // With no spare ID, going on under the old one beats falling silent.
+        let id = self
+            .path
+            .unlinkable_id()
+            .unwrap_or(self.path.route.remote_id);
+        self.path.alternates.clear();
+        self.path.alternates.push(Route::new(addresses, id, true));
+        self.switch_route(now, 0);
+        self.validate_route(now, RouteId::Current);
+    }
+
+    /// Switches to another of the peer's connection IDs, and has the peer switch to new ones of
+    /// ours, so that no ID lasts the whole connection.
+    pub fn rotate_connection_ids(&mut self) {
+        if self.handshake.confirmed {
+            self.path.route.remote_id = self
+                .path
+                .unlinkable_id()
+                .unwrap_or(self.path.route.remote_id);
+            self.path.settle_ids();
+            self.path.local_ids.rotate();
+        }
+    }
+
+    /// Tells an application that was too early to try again.
+    pub(super) fn offer_migration(&mut self) {
+        if std::mem::take(&mut self.pending.migration) {
+            self.notify(Event::MigrationPossible);
+        }
+    }
+
+    /// §9.6.1.
+    pub(super) fn try_preferred_address(&mut self, now: Instant) {
+        let current = self.addresses();
+        let preferred = self
+            .peer
+            .preferred_address
+            .as_ref()
+            .and_then(|address| address.instead_of(current.remote));
+        // §21.5.6: a distant server has no business aiming us at our own host.
+        let plausible = |remote: &SocketAddr| {
+            !remote.ip().is_multicast()
+                && (current.remote.ip().is_loopback() || !remote.ip().to_canonical().is_loopback())
+        };
+        if let Some(remote) = preferred.filter(plausible) {
+            self.probe_and_move(now, Addresses { remote, ..current });
+        }
+    }
+
+    /// Returns false if there is no connection ID to do it with.
+    fn probe_and_move(&mut self, now: Instant, addresses: Addresses) -> bool {
+        if addresses == self.addresses() {
+            self.notify(Event::Migrated);
+            return true;
+        }
+        let Some(id) = self.path.unlinkable_id() else {
+            return false;
+        };
+        self.path
+            .alternates
+            .retain(|route| route.addresses != addresses);
+        let mut route = Route::new(addresses, id, true);
+        route.wanted = true;
+        let route = self.path.add(route);
+        self.validate_route(now, route);
+        true
+    }
+
+    /// Starts to track the addresses that an authenticated packet came between.
+    #[cold]
+    pub(super) fn on_new_addresses(&mut self, batch: &mut Batch, local_id: &[u8]) -> RouteId {
+        // §9.5: a peer that kept its ID did not move on purpose, so ours may stay too.
+        let on_purpose = *local_id != *self.path.last_local_id;
+        let id = on_purpose
+            .then(|| self.path.unlinkable_id())
+            .flatten()
+            .unwrap_or(self.path.route.remote_id);
+        let mut route = Route::new(batch.addresses, id, false);
+        route.bytes_received = batch.bytes;
+        *batch.route.insert(self.path.add(route))
+    }
+
+    /// The peer's newest packet came by another route, and was more than a probe (§9.3).
+    #[cold]
+    pub(super) fn on_peer_moved(&mut self, batch: &mut Batch, at: usize) {
+        if self.side == Side::Client {
+            return;
+        }
+        let validated = self.path.alternates[at].validated;
+        if batch.addresses.remote == self.addresses().remote && !validated {
+            // §9.6.2: at our preferred address we answer only once the route is validated.
+            self.path.alternates[at].wanted = true;
+            return self.validate_route(batch.now, RouteId::Alternate(at));
+        }
+        self.switch_route(batch.now, at);
+        batch.route = Some(RouteId::Current);
+        if !validated {
+            self.validate_route(batch.now, RouteId::Current);
+        }
+        // §9.3.3: if the move was faked by copying packets, the old route will answer.
+        self.validate_route(
+            batch.now,
+            RouteId::Alternate(self.path.alternates.len() - 1),
+        );
+    }
+
+    pub(super) fn on_path_challenge(&mut self, route: RouteId, data: ChallengeData) {
+        self.path.get(route).on_challenge(data);
+        // §9.3.3: on the current route the answer must come with a non-probing packet.
+        self.path.space.received.ack_now();
+    }
+
+    /// A response counts whichever route it came by (§8.2.3).
+    pub(super) fn on_path_response(&mut self, data: ChallengeData) {
+        for route in std::iter::once(&mut self.path.route).chain(&mut self.path.alternates) {
+            route.on_response(data);
+        }
+    }
+
+    pub(super) fn move_if_validated(&mut self, now: Instant) {
+        if let Some(at) = self
+            .path
+            .alternates
+            .iter()
+            .position(|route| route.wanted && route.validated)
+        {
+            self.switch_route(now, at);
+        }
+    }
+
+    pub(super) fn on_validation_timeout(&mut self, now: Instant) {
+        let mut given_up = false;
+        self.path.alternates.retain_mut(|route| {
+            // The fallback stays while the current route is unproven, whether or not it answers.
+            let failed = route.on_timeout(now) && (self.path.route.validated || !route.validated);
+            given_up |= failed && route.wanted;
+            !failed
+        });
+        // §9.3.2. With nowhere to go back to, the idle timeout has the last word.
+        if self.path.route.on_timeout(now)
+            && !self.path.route.validated
+            && self.side == Side::Server
+            && let Some(at) = self.path.fallback()
+        {
+            self.switch_route(now, at);
+            self.path.alternates.pop();
+        }
+        self.path.settle_ids();
+        if given_up {
+            self.notify(Event::MigrationFailed);
+            self.offer_migration();
+        }
+    }
+
+    fn validate_route(&mut self, now: Instant, route: RouteId) {
+        self.path
+            .validate(route, now, &self.config, self.peer_max_ack_delay());
+    }
+
+    fn switch_route(&mut self, now: Instant, at: usize) {
+        let mtu_before = self.path.link.mtu.confirmed();
+        self.path.switch_to(at, || {
+            let mut link = Link::new(now, &self.config, self.rng.u64(..));
+            link.mtu.limit_to(self.peer.max_udp_payload);
+            link
+        });
+        tracing::debug!(addresses = ?self.addresses(), "migrated");
+        // The server follows a client only once it sees a non-probing packet.
+        self.pending.ping = true;
+        self.stats.migrations += 1;
+        self.on_mtu_update(now, mtu_before);
+        self.notify(Event::Migrated);
+        self.offer_migration();
+    }
+}

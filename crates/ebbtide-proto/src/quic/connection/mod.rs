@@ -1,0 +1,386 @@
+//! A QUIC connection: a coordinator of parts that own their state.
+//!
+//! Packets come in through `receive` and `frames`, and leave through `transmit` and `fill`.
+//! `handshake`, `recovery`, `migration`, `timers` and `close` each handle what they name.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use bytes::Bytes;
+use rustls::pki_types::CertificateDer;
+
+use self::close::Lifecycle;
+use self::handshake::Handshake;
+use super::datagram::{DatagramQueue, SendDatagramError, WhenFull};
+use super::landing::Predictor;
+use crate::crypto::key_update::OneRttKeys;
+use crate::path::Path;
+use crate::path::ecn::EcnState;
+use crate::path::ids::RemoteId;
+use crate::path::link::Link;
+use crate::path::route::Route;
+use crate::qlog::Qlog;
+use crate::recovery::PacketSpace;
+use crate::recovery::sent::Settled;
+use crate::stream::{Pool, Streams};
+use crate::wire::header::{Space, TAG_LEN};
+use crate::wire::params::Params;
+use crate::wire::protected::Extension;
+use crate::{
+    Addresses, ConnectionId, ConnectionStats, Event, ExportError, HandshakeInfo, PathStats, Side,
+    TransportConfig, Version,
+};
+
+mod close;
+mod fill;
+mod frames;
+mod handshake;
+mod migration;
+mod opening;
+mod receive;
+mod recovery;
+mod timers;
+mod transmit;
+
+pub(super) use self::opening::Accepted;
+
+/// A DATAGRAM frame's type and length at their longest.
+const DATAGRAM_FIELDS: usize = 1 + 4;
+
+/// One QUIC connection. See the [crate documentation](crate) for how to drive it.
+pub struct Connection {
+    side: Side,
+    /// The version of the packets that we send.
+    version: Version,
+    config: Arc<TransportConfig>,
+    /// The peer's transport parameters: defaults, then any remembered for 0-RTT, then the real ones.
+    peer: Params,
+    handshake: Handshake,
+    keys: Option<Box<OneRttKeys>>,
+    pub(super) path: Path,
+    streams: Streams,
+    outgoing_datagrams: DatagramQueue,
+    incoming_datagrams: DatagramQueue,
+    lifecycle: Lifecycle,
+    pending: Pending,
+    clock: timers::Clock,
+    predictor: Predictor,
+    /// Kept between acknowledgements for its allocation.
+    settled: Settled,
+    events: VecDeque<Event>,
+    /// The counters; the rest is filled in on request.
+    stats: ConnectionStats,
+    last_send_error: Option<Arc<io::Error>>,
+    /// The packet number to leave out next.
+    next_skip: u64,
+    spins: bool,
+    rng: fastrand::Rng,
+    qlog: Option<Box<Qlog>>,
+}
+
+/// Signals that wait for a packet, or for their moment.
+#[derive(Debug, Default)]
+struct Pending {
+    ping: bool,
+    handshake_done: bool,
+    /// Whether the endpoint should supply a token for the client's next connection.
+    token_wanted: bool,
+    /// That token until it is acknowledged, and whether it needs sending.
+    token: Option<(Vec<u8>, bool)>,
+    key_update: bool,
+    datagram_writer: bool,
+    /// Whether streams go before datagrams in the next packet, so that neither starves the other.
+    streams_first: bool,
+    migration: bool,
+}
+
+/// What an endpoint gives each of its connections.
+pub(super) struct Setup {
+    pub(super) now: Instant,
+    pub(super) addresses: Addresses,
+    pub(super) local_id: ConnectionId,
+    pub(super) reset_token: [u8; 16],
+    pub(super) pool: Arc<Pool>,
+    pub(super) rng: fastrand::Rng,
+}
+
+impl Connection {
+    fn new(
+        setup: Setup,
+        config: Arc<TransportConfig>,
+        handshake: Handshake,
+        remote_id: ConnectionId,
+    ) -> Self {
+        let Setup {
+            now,
+            addresses,
+            local_id,
+            reset_token,
+            pool,
+            mut rng,
+        } = setup;
+        let side = handshake.side();
+        let route = Route::new(
+            addresses,
+            RemoteId {
+                sequence: 0,
+                id: remote_id,
+            },
+            side == Side::Client,
+        );
+        let mut path = Path::new(route, Link::new(now, &config, rng.u64(..)));
+        path.local_ids.add(local_id, reset_token);
+        path.last_local_id = local_id;
+        let id = &handshake.original_destination;
+        let qlog = config.qlog.as_ref().and_then(|open| open(side, id));
+        Self {
+            side,
+            version: handshake.original_version,
+            peer: Params::default(),
+            keys: None,
+            path,
+            streams: Streams::new(side, config.clone(), pool),
+            outgoing_datagrams: DatagramQueue::default(),
+            incoming_datagrams: DatagramQueue::default(),
+            lifecycle: Lifecycle::default(),
+            pending: Pending::default(),
+            clock: timers::Clock::new(now),
+            predictor: Predictor::default(),
+            settled: Settled::default(),
+            events: VecDeque::new(),
+            stats: ConnectionStats::default(),
+            last_send_error: None,
+            next_skip: rng.u64(64..512),
+            spins: config.spin_bit && rng.u8(..16) > 0,
+            rng,
+            qlog: qlog.map(|out| Box::new(Qlog::new(out, now, side, id))),
+            handshake,
+            config,
+        }
+    }
+
+    /// The next thing that the application should know.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        let opening = self
+            .events
+            .pop_front_if(|event| !matches!(event, Event::Closed(_)));
+        opening
+            .or_else(|| self.streams.poll_event())
+            .or_else(|| self.events.pop_front())
+    }
+
+    /// The connection's streams.
+    pub fn streams(&mut self) -> &mut Streams {
+        &mut self.streams
+    }
+
+    /// Queues an unreliable datagram. If it has not left by `expiry`, it never will.
+    pub fn send_datagram(
+        &mut self,
+        data: Bytes,
+        when_full: WhenFull,
+        expiry: Option<Instant>,
+    ) -> Result<(), SendDatagramError> {
+        if data.len()
+            > self
+                .max_datagram_size()
+                .ok_or(SendDatagramError::UnsupportedByPeer)?
+        {
+            return Err(SendDatagramError::TooLarge);
+        }
+        let capacity = self.config.datagram_send_buffer;
+        if when_full == WhenFull::Block && !self.outgoing_datagrams.has_room(data.len(), capacity) {
+            self.pending.datagram_writer = true;
+            return Err(SendDatagramError::Blocked);
+        }
+        self.outgoing_datagrams.push(data, expiry, capacity);
+        Ok(())
+    }
+
+    /// Takes the oldest datagram that has arrived.
+    pub fn read_datagram(&mut self) -> Option<Bytes> {
+        self.incoming_datagrams.pop()
+    }
+
+    /// The largest datagram that can be sent now, or `None` if the peer takes none.
+    pub fn max_datagram_size(&self) -> Option<usize> {
+        let by_peer = self.peer.max_datagram_frame.min(u16::MAX.into()) as usize;
+        let by_path = self.datagram_room(self.path.link.mtu.confirmed());
+        (by_peer > 0).then(|| by_peer.saturating_sub(DATAGRAM_FIELDS).min(by_path))
+    }
+
+    /// The largest datagram that is sure to fit in a packet of `size`.
+    fn datagram_room(&self, size: u16) -> usize {
+        const LONG_HEADER_FIELDS: usize = 4 + 1 + 1 + 2;
+        let long = if self.keys.is_none() {
+            LONG_HEADER_FIELDS + self.handshake.local_id.len()
+        } else {
+            0
+        };
+        let extension = if self.version.is_reversed() {
+            Extension::NONE.len()
+        } else {
+            0
+        };
+        let header = 1 + long + self.path.route.remote_id.id.len() + 4 + extension;
+        usize::from(size).saturating_sub(header + DATAGRAM_FIELDS + TAG_LEN)
+    }
+
+    /// Sends a packet that the peer must acknowledge.
+    pub fn ping(&mut self) {
+        self.pending.ping = true;
+    }
+
+    /// Updates the 1-RTT keys as soon as the protocol allows.
+    pub fn force_key_update(&mut self) {
+        self.pending.key_update = true;
+    }
+
+    /// Whether the handshake has yet to complete.
+    pub fn is_handshaking(&self) -> bool {
+        !self.handshake.complete
+    }
+
+    /// Whether streams can be used although the handshake has yet to complete: by a client that
+    /// can send 0-RTT data, or by a server that has handled the ClientHello.
+    pub fn has_early_keys(&self) -> bool {
+        self.is_handshaking() && (self.handshake.early_keys.is_some() || self.keys.is_some())
+    }
+
+    /// What the handshake settled, once the 1-RTT keys exist.
+    pub fn handshake_info(&self) -> Option<HandshakeInfo> {
+        let Handshake {
+            tls,
+            early_data_accepted,
+            retry_source,
+            ..
+        } = &self.handshake;
+        self.keys
+            .as_ref()
+            .and(tls.as_ref())?
+            .info(*early_data_accepted, retry_source.is_some())
+    }
+
+    /// The certificate chain that the peer proved to be its own, leaf first.
+    pub fn peer_identity(&self) -> Option<&[CertificateDer<'static>]> {
+        self.handshake
+            .tls
+            .as_ref()
+            .filter(|_| self.handshake.complete)?
+            .peer_identity()
+    }
+
+    /// Fills `out` with a secret that both ends can derive (RFC 8446 §7.5).
+    pub fn export_keying_material(
+        &self,
+        out: &mut [u8],
+        label: &[u8],
+        context: &[u8],
+    ) -> Result<(), ExportError> {
+        self.handshake
+            .tls
+            .as_ref()
+            .ok_or(ExportError)?
+            .export(out, label, context)
+    }
+
+    /// Which end of the connection this is.
+    pub fn side(&self) -> Side {
+        self.side
+    }
+
+    /// The version in use. It may change until the handshake completes.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// Our address and the peer's.
+    pub fn addresses(&self) -> Addresses {
+        self.path.route.addresses
+    }
+
+    /// The smoothed round-trip time.
+    pub fn rtt(&self) -> Duration {
+        self.path.link.rtt.smoothed
+    }
+
+    /// A snapshot of the connection's counters and estimates.
+    pub fn stats(&self) -> ConnectionStats {
+        let Path { route, link, .. } = &self.path;
+        let mut stats = ConnectionStats {
+            key_updates: self.keys.as_ref().map_or(0, |keys| keys.updates()),
+            datagrams_dropped_sending: self.outgoing_datagrams.dropped,
+            datagrams_dropped_receiving: self.incoming_datagrams.dropped,
+            paths: vec![PathStats {
+                local: route.addresses.local,
+                remote: route.addresses.remote,
+                bytes_sent: self.path.bytes_sent,
+                bytes_received: self.path.bytes_received,
+                rtt: link.rtt.smoothed,
+                min_rtt: link.rtt.min,
+                congestion_window: link.controller.window(),
+                mtu: link.mtu.confirmed(),
+                ecn: link.ecn == EcnState::Capable,
+            }],
+            ..self.stats.clone()
+        };
+        self.streams.add_stats(&mut stats);
+        stats
+    }
+
+    /// Whether [`Endpoint::maintain`](crate::Endpoint::maintain) has anything to do.
+    #[inline]
+    pub(super) fn needs_endpoint(&self) -> bool {
+        let Path {
+            local_ids,
+            remote_ids,
+            ..
+        } = &self.path;
+        self.pending.token_wanted
+            || remote_ids.tokens_changed
+            || !local_ids.retired.is_empty()
+            || local_ids.shortfall() > 0
+    }
+
+    /// Has `issue` make a token for the client's address and version, if one is wanted.
+    pub(super) fn supply_token(&mut self, issue: impl FnOnce(SocketAddr, Version) -> Vec<u8>) {
+        if std::mem::take(&mut self.pending.token_wanted) {
+            self.pending.token =
+                Some((issue(self.path.route.addresses.remote, self.version), true));
+        }
+    }
+
+    /// Queues an event, unless the same one is still waiting.
+    fn notify(&mut self, event: Event) {
+        if !self.events.contains(&event) {
+            self.events.push_back(event);
+        }
+    }
+
+    /// A packet number space, unless its keys are yet to come or have been discarded.
+    fn space(&self, space: Space) -> Option<&PacketSpace> {
+        match space {
+            Space::Data => Some(&self.path.space),
+            _ => self.handshake.levels[space as usize]
+                .as_ref()
+                .map(|level| &level.space),
+        }
+    }
+
+    fn space_mut(&mut self, space: Space) -> Option<&mut PacketSpace> {
+        self.handshake.space_or(space, &mut self.path.space)
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("side", &self.side)
+            .field("version", &self.version)
+            .field("addresses", &self.addresses())
+            .finish_non_exhaustive()
+    }
+}

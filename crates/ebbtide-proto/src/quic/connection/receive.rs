@@ -1,0 +1,442 @@
+//! From datagrams to authenticated packets.
+
+use std::time::Instant;
+
+use super::Connection;
+use super::handshake::{EarlyPacket, Role};
+use crate::crypto::keys::Keys;
+use crate::error::{Code, TransportError};
+use crate::limits::{BASE_MTU, EARLY_PACKET_BYTES, EARLY_PACKETS, MAX_BATCH_PACKETS};
+use crate::path::RouteId;
+use crate::quic::landing::{self, Forged, Hint, Landed, Sealed};
+use crate::wire::header::{
+    FIXED_BIT, Invariants, KEY_PHASE_BIT, LONG_FORM, LongHeader, LongPacket, PacketKind, SPIN_BIT,
+    Space, TAG_LEN,
+};
+use crate::wire::protected::{self, Mask};
+use crate::{Addresses, ConnectionError, Datagrams, Ecn, Side, Version, qlog};
+
+/// What the datagrams of one batch share.
+pub(super) struct Batch {
+    pub(super) now: Instant,
+    pub(super) addresses: Addresses,
+    pub(super) ecn: Ecn,
+    /// `None` until a packet from new addresses has been authenticated.
+    pub(super) route: Option<RouteId>,
+    pub(super) bytes: u64,
+}
+
+/// An authenticated packet.
+pub(super) struct Packet<'a> {
+    pub(super) kind: PacketKind,
+    pub(super) version: Version,
+    pub(super) number: u64,
+    pub(super) header: &'a [u8],
+    pub(super) payload: &'a [u8],
+    pub(super) landed: Option<Landed>,
+}
+
+impl Connection {
+    /// Takes datagrams that the endpoint routed to this connection.
+    pub fn receive(&mut self, now: Instant, datagrams: Datagrams<'_>) {
+        let Datagrams {
+            addresses,
+            ecn,
+            data,
+            stride,
+        } = datagrams;
+        let mut batch = Batch {
+            now,
+            addresses,
+            ecn,
+            route: self.path.find(&addresses),
+            bytes: data.len() as u64,
+        };
+        match batch.route {
+            Some(route) => self.path.get(route).bytes_received += batch.bytes,
+            // Only a client changes address, and not during the handshake (RFC 9000 §9).
+            None if self.side == Side::Client || !self.handshake.confirmed => return,
+            None => {}
+        }
+        self.path.bytes_received += batch.bytes;
+        if !self.lifecycle.is_open() {
+            return self.on_packet_after_close();
+        }
+
+        let received_before = self.stats.packets_received;
+        let mut groups = data.chunks_mut(stride * MAX_BATCH_PACKETS);
+        if let Err(error) =
+            groups.try_for_each(|group| self.on_datagrams(&mut batch, group, stride))
+        {
+            return self.fail(now, error);
+        }
+        if self.stats.packets_received > received_before && self.lifecycle.is_open() {
+            self.after_packets(now);
+        }
+    }
+
+    fn after_packets(&mut self, now: Instant) {
+        self.clock.on_received(now);
+        self.last_send_error = None;
+        if self.streams.holds_blocks() {
+            self.clock.schedule_trim(now);
+        }
+        if !self.path.alternates.is_empty() {
+            self.move_if_validated(now);
+        }
+    }
+
+    /// Computes the masks of all short headers at once, then handles the datagrams in order.
+    fn on_datagrams(
+        &mut self,
+        batch: &mut Batch,
+        group: &mut [u8],
+        stride: usize,
+    ) -> Result<(), TransportError> {
+        let (pn_offset, extended) = (self.short_pn_offset(), self.version.is_reversed());
+        let mut masks = [Mask::default(); MAX_BATCH_PACKETS];
+        let mut masked = 0;
+        if let Some(keys) = self.keys.as_ref().filter(|_| self.handshake.complete) {
+            let samples = group
+                .chunks(stride)
+                .map_while(|datagram| protected::sample(datagram, pn_offset, extended));
+            masked = masks
+                .iter_mut()
+                .zip(samples)
+                .map(|(mask, sample)| *mask = *sample)
+                .count();
+            keys.receive.header.masks(&mut masks[..masked]);
+        }
+        for (index, datagram) in group.chunks_mut(stride).enumerate() {
+            if index < masked && datagram[0] & LONG_FORM == 0 {
+                self.on_short_packet(batch, datagram, &masks[index])?;
+            } else {
+                self.on_coalesced(batch, datagram)?;
+            }
+            if !self.lifecycle.is_open() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn short_pn_offset(&self) -> usize {
+        1 + self.handshake.local_id.len()
+    }
+
+    /// Handles a datagram packet by packet (RFC 9000 §12.2), then any that awaited the keys it brought.
+    fn on_coalesced(
+        &mut self,
+        batch: &mut Batch,
+        datagram: &mut [u8],
+    ) -> Result<(), TransportError> {
+        if self.on_stateless_reset(batch.now, datagram) {
+            return Ok(());
+        }
+        let full_size = datagram.len() >= BASE_MTU.into();
+        let mut rest = datagram;
+        while !rest.is_empty() && self.lifecycle.is_open() {
+            let len = self.on_next_packet(batch, rest, full_size)?;
+            rest = &mut rest[len..];
+        }
+        while std::mem::take(&mut self.handshake.has_new_keys) {
+            for EarlyPacket {
+                addresses,
+                ecn,
+                mut data,
+            } in std::mem::take(&mut self.handshake.early_packets)
+            {
+                if self.lifecycle.is_open() && batch.addresses == addresses {
+                    self.on_next_packet(&mut Batch { ecn, ..*batch }, &mut data, true)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Handles the packet that starts `rest`, and returns how much of `rest` that used up.
+    fn on_next_packet(
+        &mut self,
+        batch: &mut Batch,
+        rest: &mut [u8],
+        full_size: bool,
+    ) -> Result<usize, TransportError> {
+        if rest[0] & LONG_FORM == 0 {
+            let (pn_offset, extended) = (self.short_pn_offset(), self.version.is_reversed());
+            // Some peers fill a datagram with zeros after its last packet.
+            let ours = rest
+                .get(1..pn_offset)
+                .is_some_and(|id| self.path.local_ids.contains(id));
+            match self.keys.as_ref().filter(|_| self.handshake.complete) {
+                _ if !ours => {}
+                None => self.hold_early_packet(batch, rest),
+                Some(keys) => {
+                    if let Some(sample) = protected::sample(rest, pn_offset, extended) {
+                        let mask = keys.receive.header.mask(sample);
+                        self.on_short_packet(batch, rest, &mask)?;
+                    }
+                }
+            }
+            return Ok(rest.len());
+        }
+        let for_us = |invariants: Invariants<'_>| {
+            self.path.local_ids.contains(invariants.destination)
+                || (self.side == Side::Server
+                    && *invariants.destination == *self.handshake.keyed_by)
+        };
+        match LongPacket::read(rest).filter(|_| Invariants::read(rest).is_some_and(for_us)) {
+            Some(LongPacket::Protected { header, token }) => {
+                let allowed = match (header.kind, self.side) {
+                    // RFC 9000 §14.1, §17.2.2
+                    (PacketKind::Initial, Side::Server) => full_size,
+                    (PacketKind::Initial, Side::Client) => token.is_empty(),
+                    (PacketKind::ZeroRtt, side) => side == Side::Server,
+                    _ => true,
+                };
+                if allowed
+                    && self
+                        .handshake
+                        .remote_id
+                        .is_none_or(|id| id == header.source)
+                {
+                    self.on_long_packet(batch, &mut rest[..header.len], &header)?;
+                }
+                return Ok(header.len);
+            }
+            Some(LongPacket::Retry {
+                version,
+                source,
+                token,
+            }) => self.on_retry(batch.now, rest, version, source, token),
+            Some(LongPacket::VersionNegotiation(packet)) => {
+                self.on_version_negotiation(batch.now, &packet)
+            }
+            Some(LongPacket::UnknownVersion) | None => {}
+        }
+        Ok(rest.len())
+    }
+
+    fn hold_early_packet(&mut self, batch: &Batch, packet: &[u8]) {
+        let held = &mut self.handshake.early_packets;
+        let bytes = held.iter().map(|early| early.data.len()).sum::<usize>();
+        if held.len() < EARLY_PACKETS && bytes + packet.len() <= EARLY_PACKET_BYTES {
+            held.push(EarlyPacket {
+                addresses: batch.addresses,
+                ecn: batch.ecn,
+                data: packet.to_vec(),
+            });
+        }
+    }
+
+    fn on_long_packet(
+        &mut self,
+        batch: &mut Batch,
+        packet: &mut [u8],
+        header: &LongHeader,
+    ) -> Result<(), TransportError> {
+        let LongHeader { kind, version, .. } = *header;
+        let handshake = &self.handshake;
+        let level = handshake
+            .levels
+            .get(kind.space() as usize)
+            .and_then(Option::as_ref);
+        let other_version_keys;
+        let keys = match (kind, level) {
+            (PacketKind::Initial, Some(_)) if version != self.version => {
+                // RFC 9369 §4.1: the server's switch, or the client's packets from before it.
+                let expected = match &handshake.role {
+                    Role::Client(client) => client.offered.contains(&version),
+                    Role::Server { .. } => version == handshake.original_version,
+                };
+                other_version_keys =
+                    expected.then(|| Keys::initial(version, &handshake.keyed_by, !self.side));
+                other_version_keys.as_ref()
+            }
+            (PacketKind::ZeroRtt | PacketKind::Handshake, _)
+                if handshake.read_space == Space::Initial =>
+            {
+                self.hold_early_packet(batch, packet);
+                return Ok(());
+            }
+            _ if version != self.version => None,
+            (PacketKind::ZeroRtt, _) => handshake.early_keys.as_ref(),
+            _ => level.map(|level| &level.receive),
+        };
+        let expected = self
+            .space(kind.space())
+            .map_or(0, |space| space.received.expected());
+        let opened = keys.and_then(|keys| {
+            keys.open(
+                packet,
+                header.pn_offset,
+                kind.is_extended(version),
+                expected,
+            )
+        });
+        let Some((fields, number)) = opened else {
+            self.stats.packets_dropped += 1;
+            return Ok(());
+        };
+
+        if self.side == Side::Client && version != self.version {
+            self.switch_version(version);
+        }
+        if self.handshake.remote_id.replace(header.source).is_none() {
+            self.path.set_first_remote_id(header.source);
+        }
+        if self.side == Side::Server && kind == PacketKind::Handshake {
+            // RFC 9000 §8.1, RFC 9001 §4.9.1
+            self.path.route.validated = true;
+            self.discard_level(Space::Initial);
+        }
+        let (header, body) = packet.split_at(fields.header_len);
+        let payload = &body[..body.len() - TAG_LEN];
+        self.on_packet(
+            batch,
+            &Packet {
+                kind,
+                version,
+                number,
+                header,
+                payload,
+                landed: None,
+            },
+        )
+    }
+
+    /// `packet` is long enough to have a sample, whose mask is `mask`.
+    #[inline]
+    fn on_short_packet(
+        &mut self,
+        batch: &mut Batch,
+        packet: &mut [u8],
+        mask: &Mask,
+    ) -> Result<(), TransportError> {
+        let (pn_offset, reversed) = (self.short_pn_offset(), self.version.is_reversed());
+        let Some(keys) = self.keys.as_deref_mut() else {
+            return Ok(());
+        };
+        let fields = protected::unprotect(packet, pn_offset, mask, reversed);
+        let number = fields.number.expand(self.path.space.received.expected());
+        let (generation, key) = keys.select(fields.first & KEY_PHASE_BIT != 0, number);
+        let (header, body) = packet.split_at_mut(fields.header_len);
+        let hint = match reversed {
+            _ if self.config.always_in_place => Hint::None,
+            true => Hint::Header(fields.stream, fields.offset),
+            false => self.predictor.hint(body.len()),
+        };
+
+        let landed = match landing::open(
+            Sealed {
+                key,
+                number,
+                header,
+                body,
+            },
+            hint,
+            &mut self.streams,
+            self.qlog.is_some(),
+        ) {
+            Ok(landed) => landed,
+            Err(Forged) => {
+                self.stats.packets_dropped += 1;
+                keys.on_forgery()?;
+                // A failed open leaves the last 16 bytes as they came.
+                self.on_stateless_reset(batch.now, packet);
+                return Ok(());
+            }
+        };
+        if keys.on_opened(generation, number, self.path.space.sent.next_number())? {
+            self.schedule_key_discard(batch.now);
+        }
+        let payload = &body[..body.len() - TAG_LEN];
+        self.on_packet(
+            batch,
+            &Packet {
+                kind: PacketKind::OneRtt,
+                version: self.version,
+                number,
+                header,
+                payload,
+                landed,
+            },
+        )
+    }
+
+    /// RFC 9000 §10.3.1. Returns whether the datagram was one.
+    fn on_stateless_reset(&mut self, now: Instant, datagram: &[u8]) -> bool {
+        let is_reset = self.path.remote_ids.is_stateless_reset(datagram);
+        if is_reset {
+            self.abort(now, ConnectionError::Reset);
+        }
+        is_reset
+    }
+
+    #[inline]
+    fn on_packet(&mut self, batch: &mut Batch, packet: &Packet<'_>) -> Result<(), TransportError> {
+        let Packet {
+            kind,
+            version,
+            number,
+            header,
+            payload,
+            ..
+        } = *packet;
+        let Some(space) = self.space(kind.space()) else {
+            return Ok(());
+        };
+        let is_newest = number >= space.received.expected();
+        if (!is_newest && space.received.is_duplicate(number))
+            || (header[0] & FIXED_BIT == 0 && !self.config.grease)
+        {
+            self.stats.packets_dropped += 1;
+            return Ok(());
+        }
+        if header[0] & kind.reserved_bits() != 0 {
+            return Err(Code::PROTOCOL_VIOLATION.because("reserved header bits are set"));
+        }
+        let route = match batch.route {
+            Some(route) => route,
+            None if kind == PacketKind::OneRtt => {
+                self.on_new_addresses(batch, &header[1..self.short_pn_offset()])
+            }
+            None => return Ok(()),
+        };
+        if let Some(qlog) = &mut self.qlog {
+            let len = header.len() + payload.len() + TAG_LEN;
+            qlog.packet_received(
+                batch.now,
+                &qlog::Packet {
+                    kind,
+                    version,
+                    number,
+                    len,
+                    payload,
+                },
+            );
+        }
+
+        let Some(contents) = self.on_frames(batch.now, route, packet)? else {
+            return Ok(());
+        };
+        self.stats.packets_received += 1;
+        if let Some(space) = self.space_mut(kind.space()) {
+            space
+                .received
+                .insert(batch.now, number, contents.ack_eliciting, batch.ecn);
+        }
+        if kind == PacketKind::OneRtt && is_newest {
+            match route {
+                RouteId::Current => {
+                    // RFC 9000 §17.4: the server echoes the bit and the client inverts it.
+                    self.path.spin = (header[0] & SPIN_BIT != 0) == (self.side == Side::Server);
+                    self.path.note_local_id(&header[1..self.short_pn_offset()]);
+                }
+                RouteId::Alternate(at) if contents.non_probing => self.on_peer_moved(batch, at),
+                RouteId::Alternate(_) => {}
+            }
+        }
+        Ok(())
+    }
+}

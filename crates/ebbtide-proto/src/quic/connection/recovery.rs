@@ -1,0 +1,400 @@
+//! Acts on acknowledgements, losses and probe timeouts (RFC 9002).
+
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use super::Connection;
+use crate::error::TransportError;
+use crate::recovery::sent::{Acknowledged, SentFrame, Settled, Thresholds};
+use crate::wire::ack::{Ack, AckRanges, EcnCounts};
+use crate::wire::header::{PacketKind, Space};
+use crate::{Event, Side, Transmit, congestion};
+
+/// Probe timeouts of losses that amount to persistent congestion (RFC 9002 §7.6.1).
+const PERSISTENT_CONGESTION: u32 = 3;
+/// Probe timeouts for which a lost packet may still turn out to have arrived.
+const LATE_ACK_PATIENCE: u32 = 8;
+/// From this many probe timeouts in a row, probes are small and unmarked, in case the path has
+/// started to drop others.
+pub(super) const CAUTIOUS_PROBES: u32 = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Acked,
+    Lost,
+}
+
+impl Connection {
+    pub(super) fn on_ack(
+        &mut self,
+        now: Instant,
+        space: Space,
+        ack: &Ack<AckRanges<'_>>,
+    ) -> Result<(), TransportError> {
+        self.settled.keep_boundaries = self.streams.is_strict();
+        let Some(packets) = self.handshake.space_or(space, &mut self.path.space) else {
+            return Ok(());
+        };
+        let acked = packets
+            .sent
+            .acknowledge(ack.ranges.clone(), &mut self.settled)?;
+        let ecn_before = packets.sent.ecn_counts;
+        if let Some(counts) = ack.ecn.filter(|_| acked.is_newest) {
+            packets.sent.ecn_counts = counts;
+        }
+        self.settle_frames(space, Fate::Acked);
+        self.on_false_losses(now, space, &acked);
+        if !acked.progress {
+            return Ok(());
+        }
+
+        let delay = self.peer_ack_delay(space, ack.delay);
+        let link = &mut self.path.link;
+        let rtt_sample = acked.sample_from.map(|sent_at| {
+            link.rtt
+                .update(now, now.saturating_duration_since(sent_at), delay)
+        });
+        if space == Space::Data && acked.is_newest {
+            self.on_ecn_counts(now, &acked, ecn_before, ack.ecn);
+        }
+        let mtu_before = self.path.link.mtu.confirmed();
+        self.path.link.mtu.on_acked(&acked.tally);
+        self.on_mtu_update(now, mtu_before);
+        self.detect_losses(now, space);
+
+        let link = &mut self.path.link;
+        link.in_flight -= acked.tally.bytes;
+        if let Some((number, sent_at)) = acked.tally.newest {
+            link.controller.on_ack(&congestion::Acked {
+                now,
+                last_packet: (space == Space::Data).then_some(number),
+                sent_at,
+                bytes: acked.tally.bytes,
+                in_flight: link.in_flight,
+                window_limited: link.was_limited_since(sent_at),
+                rtt_sample,
+                smoothed_rtt: link.rtt.smoothed,
+                min_rtt: link.rtt.min,
+            });
+        }
+        // §6.2.1: an Initial ACK does not show that the server has validated our address.
+        if space != Space::Initial || self.side == Side::Server {
+            self.path.pto_count = 0;
+        }
+        self.after_ack(now);
+        Ok(())
+    }
+
+    fn after_ack(&mut self, now: Instant) {
+        let link = &self.path.link;
+        let window = link.controller.window();
+        self.streams.set_congestion_window(window);
+        if self.handshake.confirmed {
+            let packets = window / u64::from(link.mtu.usable());
+            self.path.ack_requests.review(
+                packets,
+                link.rtt.smoothed,
+                link.reordering.packet_threshold,
+                &self.peer,
+            );
+        }
+        if let Some(qlog) = &mut self.qlog {
+            qlog.metrics(now, link);
+        }
+        if let Some(cutoff) = now.checked_sub(LATE_ACK_PATIENCE * self.probe_timeout(Space::Data)) {
+            self.path.space.sent.forget_lost(cutoff);
+        }
+    }
+
+    /// §5.3.
+    fn peer_ack_delay(&self, space: Space, encoded: u64) -> Duration {
+        let delay =
+            Duration::from_micros(encoded.saturating_mul(1 << self.peer.ack_delay_exponent));
+        match space {
+            Space::Data if self.handshake.confirmed => delay.min(self.peer_max_ack_delay()),
+            Space::Data => delay,
+            Space::Initial | Space::Handshake => Duration::ZERO,
+        }
+    }
+
+    pub(super) fn peer_max_ack_delay(&self) -> Duration {
+        Duration::from_millis(self.peer.max_ack_delay)
+    }
+
+    fn on_false_losses(&mut self, now: Instant, space: Space, acked: &Acknowledged) {
+        self.stats.false_losses += acked.false_losses.len() as u64;
+        let largest = self
+            .space(space)
+            .and_then(|space| space.sent.largest_acked)
+            .unwrap_or(0);
+        let link = &mut self.path.link;
+        for lost in acked.false_losses.iter().filter(|lost| lost.counted) {
+            let delay = now.saturating_duration_since(lost.sent_at);
+            if link
+                .reordering
+                .on_false_loss(lost.lost_at, largest - lost.number, delay, &link.rtt)
+            {
+                link.controller.on_spurious_loss();
+            }
+        }
+    }
+
+    fn on_ecn_counts(
+        &mut self,
+        now: Instant,
+        acked: &Acknowledged,
+        before: EcnCounts,
+        after: Option<EcnCounts>,
+    ) {
+        let link = &mut self.path.link;
+        if link.ecn.on_ack(acked.tally.ecn_marked, before, after)
+            && let Some((_, sent_at)) = acked.tally.newest
+        {
+            self.stats.congestion_marks += 1;
+            link.controller.on_ecn(now, sent_at);
+        }
+    }
+
+    pub(super) fn detect_losses(&mut self, now: Instant, space: Space) {
+        let persistent_after = PERSISTENT_CONGESTION * self.probe_timeout(Space::Data);
+        let link = &mut self.path.link;
+        let thresholds = Thresholds {
+            packets: link.reordering.packet_threshold,
+            time: link.reordering.time_threshold(&link.rtt),
+            first_rtt_sample: link.rtt.first_sample_at,
+        };
+        let Some(packets) = self.handshake.space_or(space, &mut self.path.space) else {
+            return;
+        };
+        let losses = packets
+            .sent
+            .detect_losses(now, &thresholds, &mut self.settled, |number| {
+                self.stats.packets_lost += 1;
+                if let Some(qlog) = &mut self.qlog {
+                    qlog.packet_lost(
+                        now,
+                        [
+                            PacketKind::Initial,
+                            PacketKind::Handshake,
+                            PacketKind::OneRtt,
+                        ][space as usize],
+                        number,
+                    );
+                }
+            });
+
+        let lost = &losses.tally;
+        link.in_flight -= lost.bytes + lost.mtu_probe.map_or(0, |(_, size)| size.into());
+        link.ecn.on_spoiled(lost.ecn_marked);
+        if let Some((number, sent_at)) = lost.newest {
+            tracing::trace!(packets = lost.packets, newest = number, "packets lost");
+            link.reordering.on_loss(now, sent_at, lost.packets);
+            link.controller.on_loss(&congestion::Lost {
+                now,
+                last_packet: (space == Space::Data).then_some(number),
+                sent_at,
+                bytes: lost.bytes,
+                in_flight: link.in_flight,
+                persistent: losses.longest_outage > persistent_after,
+            });
+        }
+        let mtu_before = link.mtu.confirmed();
+        link.mtu.on_lost(now, lost);
+        self.on_mtu_update(now, mtu_before);
+        self.settle_frames(space, Fate::Lost);
+    }
+
+    pub(super) fn on_mtu_update(&mut self, now: Instant, before: u16) {
+        let mtu = self.path.link.mtu.confirmed();
+        if mtu != before {
+            tracing::debug!(mtu, "path MTU changed");
+            self.path.link.controller.on_mtu_change(mtu);
+            if let Some(qlog) = &mut self.qlog {
+                qlog.mtu_updated(now, mtu);
+            }
+            self.notify(Event::MtuChanged);
+        }
+    }
+
+    /// Reports that the socket refused a transmit. The error is kept to explain a later timeout.
+    pub fn on_send_error(&mut self, error: io::Error) {
+        self.last_send_error = Some(error.into());
+    }
+
+    /// Reports that the socket refused `transmit` as too large for the local link (`EMSGSIZE`).
+    /// The path's MTU falls at once.
+    pub fn on_too_large(&mut self, now: Instant, transmit: &Transmit) {
+        if transmit.addresses != self.path.route.addresses {
+            return;
+        }
+        let link = &mut self.path.link;
+        if let Some(size) = self.path.space.sent.withdraw_mtu_probe(transmit.len) {
+            link.in_flight -= u64::from(size);
+            link.mtu.on_probe_withdrawn();
+        }
+        let before = link.mtu.confirmed();
+        link.mtu
+            .on_too_big(now, transmit.segment_size.try_into().unwrap_or(u16::MAX));
+        self.on_mtu_update(now, before);
+    }
+
+    /// Takes every packet of a space out of flight, without any congestion response, and queues
+    /// its frames again.
+    pub(super) fn resend_space(&mut self, space: Space) {
+        if let Some(packets) = self.handshake.space_or(space, &mut self.path.space) {
+            packets.probes = 0;
+            self.path.link.in_flight -= packets.sent.abandon(&mut self.settled);
+            self.settle_frames(space, Fate::Lost);
+        }
+    }
+
+    fn settle_frames(&mut self, space: Space, fate: Fate) {
+        let mut frames = mem::take(&mut self.settled.frames);
+        for frame in frames.drain(..) {
+            match fate {
+                Fate::Acked => self.on_frame_acked(space, frame),
+                Fate::Lost => self.on_frame_lost(space, frame),
+            }
+        }
+        self.settled.frames = frames;
+    }
+
+    fn on_frame_acked(&mut self, space: Space, frame: SentFrame) {
+        match frame {
+            SentFrame::Stream(chunk) => self.streams.on_data_acked(chunk),
+            SentFrame::Control(control) => self.streams.on_control_acked(control),
+            SentFrame::Crypto { offset, len } => {
+                self.handshake.crypto[space as usize]
+                    .outgoing
+                    .on_acked(offset..offset + u64::from(len));
+            }
+            SentFrame::Ack(report) => {
+                if let Some(space) = self.space_mut(space) {
+                    space.received.on_ack_delivered(report);
+                }
+            }
+            SentFrame::NewToken => self.pending.token = None,
+            SentFrame::RetireConnectionId(sequence) => {
+                self.path.remote_ids.on_retirement_acked(sequence)
+            }
+            SentFrame::HandshakeDone
+            | SentFrame::NewConnectionId(_)
+            | SentFrame::AckFrequency(_) => {}
+        }
+    }
+
+    /// RFC 9000 §13.3.
+    fn on_frame_lost(&mut self, space: Space, frame: SentFrame) {
+        match frame {
+            SentFrame::Stream(chunk) => self.streams.on_data_lost(chunk),
+            SentFrame::Control(control) => self.streams.on_control_lost(control),
+            SentFrame::Crypto { offset, len } => {
+                self.handshake.crypto[space as usize]
+                    .outgoing
+                    .on_lost(offset..offset + u64::from(len));
+            }
+            SentFrame::Ack(_) => {}
+            SentFrame::HandshakeDone => self.pending.handshake_done = true,
+            SentFrame::NewToken => self
+                .pending
+                .token
+                .iter_mut()
+                .for_each(|(_, due)| *due = true),
+            SentFrame::NewConnectionId(sequence) => {
+                self.path.local_ids.on_announcement_lost(sequence)
+            }
+            SentFrame::RetireConnectionId(sequence) => {
+                self.path.remote_ids.on_retirement_lost(sequence)
+            }
+            SentFrame::AckFrequency(sequence) => self.path.ack_requests.on_lost(sequence),
+        }
+    }
+
+    /// §6.2.1, without back-off.
+    pub(super) fn probe_timeout(&self, space: Space) -> Duration {
+        let ack_delay = if space == Space::Data {
+            self.peer_max_ack_delay()
+        } else {
+            Duration::ZERO
+        };
+        self.path.link.rtt.probe_timeout() + ack_delay
+    }
+
+    /// When an overtaken packet next reaches the time threshold, and in which space.
+    pub(super) fn loss_deadline(&self) -> Option<(Instant, Space)> {
+        Space::ALL
+            .into_iter()
+            .filter_map(|space| Some((self.space(space)?.sent.loss_time?, space)))
+            .min()
+    }
+
+    /// §A.8.
+    pub(super) fn probe_deadline(&self) -> Option<Instant> {
+        if self.path.route.send_budget() < self.min_datagram() {
+            return None;
+        }
+        let after = |since: Instant, space| {
+            since + self.probe_timeout(space) * (1 << self.path.pto_count.min(16))
+        };
+        let deadlines = Space::ALL
+            .into_iter()
+            .filter(|space| self.awaits_ack(*space));
+        let deadlines = deadlines
+            .filter_map(|space| Some(after(self.space(space)?.sent.last_ack_eliciting_at?, space)));
+        // §6.2.2.1: the server may be waiting for us to lift its amplification limit.
+        let unblocks_server = self.side == Side::Client && !self.handshake.confirmed;
+        deadlines
+            .min()
+            .or_else(|| unblocks_server.then(|| after(self.clock.last_event(), Space::Handshake)))
+    }
+
+    /// Whether a space has packets that a probe timeout applies to.
+    fn awaits_ack(&self, space: Space) -> bool {
+        (space != Space::Data || self.handshake.confirmed)
+            && self
+                .space(space)
+                .is_some_and(|space| space.sent.awaits_ack())
+    }
+
+    /// §6.2.4. Every space with packets outstanding probes, since the peer may have keys for only one.
+    pub(super) fn on_probe_timeout(&mut self, now: Instant) {
+        self.path.pto_count += 1;
+        self.stats.probe_timeouts += 1;
+        self.clock.on_probe_timeout(now);
+        tracing::trace!(count = self.path.pto_count, "probe timeout");
+        if self.path.pto_count == CAUTIOUS_PROBES {
+            self.path.link.ecn.retest();
+        }
+        let mut probing = false;
+        for space in Space::ALL {
+            if self.awaits_ack(space) {
+                probing = true;
+                self.prepare_probes(space);
+            }
+        }
+        let newest_level = self.handshake.levels.iter_mut().flatten().last();
+        if let Some(level) = newest_level.filter(|_| !probing) {
+            level.space.probes = 1;
+        }
+    }
+
+    fn prepare_probes(&mut self, space: Space) {
+        const PROBES: u8 = 2;
+        let has_new_data = self.streams.has_data();
+        let Some(packets) = self.handshake.space_or(space, &mut self.path.space) else {
+            return;
+        };
+        packets.probes = PROBES;
+        let mut oldest = Settled {
+            frames: Vec::new(),
+            keep_boundaries: true,
+        };
+        packets.sent.oldest_frames(PROBES.into(), &mut oldest);
+        for frame in oldest.frames {
+            // New data draws an acknowledgement as well as old, and is never wasted.
+            if !(has_new_data && matches!(frame, SentFrame::Stream(_))) {
+                self.on_frame_lost(space, frame);
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The connection's deadlines. Each is worked out from the state that it depends on, so none can
+//! go stale.
+
+use std::time::{Duration, Instant};
+
+use super::Connection;
+use crate::limits::IDLE_BLOCK_TIME;
+use crate::wire::header::Space;
+
+/// The moments that deadlines count from.
+#[derive(Debug)]
+pub(super) struct Clock {
+    created: Instant,
+    /// The last packet received, or the first ack-eliciting one sent after it (RFC 9000 §10.1).
+    idle_since: Instant,
+    sent_since_received: bool,
+    /// The last packet received, ack-eliciting packet sent, or probe timeout.
+    last_event: Instant,
+    discard_keys_at: Option<Instant>,
+    trim_at: Option<Instant>,
+}
+
+impl Clock {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            created: now,
+            idle_since: now,
+            sent_since_received: false,
+            last_event: now,
+            discard_keys_at: None,
+            trim_at: None,
+        }
+    }
+
+    pub(super) fn last_event(&self) -> Instant {
+        self.last_event
+    }
+
+    pub(super) fn on_received(&mut self, now: Instant) {
+        (self.idle_since, self.last_event, self.sent_since_received) = (now, now, false);
+    }
+
+    pub(super) fn on_ack_eliciting_sent(&mut self, now: Instant) {
+        self.last_event = now;
+        if !std::mem::replace(&mut self.sent_since_received, true) {
+            self.idle_since = now;
+        }
+    }
+
+    pub(super) fn on_probe_timeout(&mut self, now: Instant) {
+        self.last_event = now;
+    }
+
+    pub(super) fn schedule_trim(&mut self, now: Instant) {
+        self.trim_at.get_or_insert_with(|| now + IDLE_BLOCK_TIME);
+    }
+}
+
+impl Connection {
+    /// When to call [`handle_timeout`](Self::handle_timeout). Any other call may change it.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        if !self.lifecycle.is_open() {
+            return self.lifecycle.deadline();
+        }
+        let can_send = self.keys.is_some() && self.path.route.send_budget() >= self.min_datagram();
+        let deadlines = [
+            self.idle_deadline(),
+            self.lifecycle.deadline(),
+            self.keep_alive_deadline(),
+            self.loss_deadline()
+                .map(|(at, _)| at)
+                .or_else(|| self.probe_deadline()),
+            self.path.space.received.ack_deadline().filter(|_| can_send),
+            self.path.link.release_at,
+            self.clock.discard_keys_at,
+            self.clock.trim_at,
+        ];
+        deadlines
+            .into_iter()
+            .flatten()
+            .chain(self.path.routes().filter_map(|(_, route)| route.timeout()))
+            .min()
+    }
+
+    /// Acts on every deadline that has passed. Follow it with
+    /// [`poll_transmit`](Self::poll_transmit). A call at any other time is harmless.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        let due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= now);
+        if !self.lifecycle.is_open() {
+            return self.lifecycle.on_timeout(now);
+        }
+        if due(self.idle_deadline()) {
+            return self.abort(now, self.timed_out());
+        }
+        self.pending.ping |= due(self.keep_alive_deadline());
+        self.path.link.release_at.take_if(|at| *at <= now);
+        match self.loss_deadline() {
+            Some((at, space)) if at <= now => self.detect_losses(now, space),
+            None if due(self.probe_deadline()) => self.on_probe_timeout(now),
+            _ => {}
+        }
+        if self
+            .clock
+            .discard_keys_at
+            .take_if(|at| *at <= now)
+            .is_some()
+        {
+            self.handshake.early_keys = None;
+            self.keys
+                .iter_mut()
+                .for_each(|keys| keys.discard_previous());
+        }
+        if self.clock.trim_at.take_if(|at| *at <= now).is_some() {
+            self.streams.trim();
+            if self.streams.holds_blocks() {
+                self.clock.schedule_trim(now);
+            }
+        }
+        self.on_validation_timeout(now);
+    }
+
+    /// Old keys are kept a little while for packets that were overtaken (RFC 9001 §6.5).
+    pub(super) fn schedule_key_discard(&mut self, now: Instant) {
+        self.clock.discard_keys_at = Some(now + 3 * self.probe_timeout(Space::Data));
+    }
+
+    /// RFC 9000 §10.1.
+    fn idle_timeout(&self) -> Option<Duration> {
+        const LONGEST: u64 = 1 << 40;
+        let peer = self.peer.max_idle_timeout.min(LONGEST);
+        let peer = (peer > 0).then(|| Duration::from_millis(peer));
+        [self.config.idle_timeout, peer].into_iter().flatten().min()
+    }
+
+    fn idle_deadline(&self) -> Option<Instant> {
+        let idle = self.idle_timeout().map(|timeout| {
+            self.clock.idle_since + timeout.max(3 * self.probe_timeout(Space::Data))
+        });
+        let handshake = self
+            .config
+            .handshake_timeout
+            .filter(|_| self.is_handshaking());
+        [idle, handshake.map(|timeout| self.clock.created + timeout)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn keep_alive_deadline(&self) -> Option<Instant> {
+        let interval = self
+            .config
+            .keep_alive
+            .filter(|_| self.handshake.complete && !self.pending.ping)?;
+        Some(
+            self.clock.last_event
+                + self
+                    .idle_timeout()
+                    .map_or(interval, |timeout| interval.min(timeout / 2)),
+        )
+    }
+}

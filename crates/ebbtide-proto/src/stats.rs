@@ -1,0 +1,71 @@
+//! Counters and estimates that a connection keeps.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+/// A snapshot of one connection.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ConnectionStats {
+    /// Stream bytes sent, each counted once.
+    pub stream_bytes_sent: u64,
+    /// Stream bytes received, each counted once, and gaps as if filled.
+    pub stream_bytes_received: u64,
+    /// Received stream bytes that were moved by anything but decryption, counted at each move.
+    /// A copy into a buffer that the application passed to a read is not included.
+    pub bytes_copied: u64,
+    /// Packets sent.
+    pub packets_sent: u64,
+    /// Packets received and processed.
+    pub packets_received: u64,
+    /// Packets that failed authentication, or that were duplicates.
+    pub packets_dropped: u64,
+    /// Ack-eliciting packets declared lost, MTU probes included.
+    pub packets_lost: u64,
+    /// Packets declared lost that the peer then acknowledged.
+    pub false_losses: u64,
+    /// Acknowledgements that reported congestion marks.
+    pub congestion_marks: u64,
+    /// Probe timeouts.
+    pub probe_timeouts: u64,
+    /// Key updates, by either end.
+    pub key_updates: u64,
+    /// Changes of address, by either end.
+    pub migrations: u64,
+    /// Datagrams that never left: displaced, expired, or too large after the MTU fell.
+    pub datagrams_dropped_sending: u64,
+    /// Datagrams that arrived and were displaced before they were read.
+    pub datagrams_dropped_receiving: u64,
+    /// The size of the connection's receive window.
+    pub receive_window: u64,
+    /// The capacity of the blocks that hold received stream data.
+    pub receive_memory: u64,
+    /// Stream bytes written and not yet acknowledged.
+    pub send_memory: u64,
+    /// One entry for each path.
+    pub paths: Vec<PathStats>,
+}
+
+/// A snapshot of one path.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PathStats {
+    /// Our current address.
+    pub local: SocketAddr,
+    /// The peer's current address.
+    pub remote: SocketAddr,
+    /// UDP payload bytes sent.
+    pub bytes_sent: u64,
+    /// UDP payload bytes received.
+    pub bytes_received: u64,
+    /// The smoothed round-trip time.
+    pub rtt: Duration,
+    /// The least round-trip time.
+    pub min_rtt: Duration,
+    /// The congestion window in bytes.
+    pub congestion_window: u64,
+    /// The largest UDP payload that is known to get through.
+    pub mtu: u16,
+    /// Whether the path has been shown to carry ECN marks.
+    pub ecn: bool,
+}

@@ -1,0 +1,411 @@
+//! A stream's received bytes, each stored where it will be read.
+//!
+//! The buffer is a chain of blocks that covers the stream from its first unread byte, gaps
+//! included. A packet is decrypted straight to its offset if nothing is stored there; its footer
+//! spills onto the free bytes that follow, where the next packet will land.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+
+use super::pool::{Block, Memory};
+use crate::limits::{BLOCK_SIZES, SPARE_BLOCK_BYTES};
+use crate::range_set::RangeSet;
+
+/// Room for the frame fields, and an ACK, that share a packet with the data.
+const FOOTER_ROOM: usize = 64;
+const LARGEST_BLOCK: usize = BLOCK_SIZES[BLOCK_SIZES.len() - 1];
+
+/// What the size of a new block depends on.
+pub(super) struct Supply<'a> {
+    pub(super) memory: &'a mut Memory,
+    /// The connection's receive window.
+    pub(super) window: u64,
+    /// The stream's final size, if known.
+    pub(super) final_size: Option<u64>,
+}
+
+impl Supply<'_> {
+    fn allowance(&self) -> u64 {
+        self.window + SPARE_BLOCK_BYTES
+    }
+}
+
+#[derive(Debug)]
+struct Span {
+    /// The stream offset of the block's first remaining byte.
+    start: u64,
+    block: Block,
+}
+
+impl Span {
+    #[inline]
+    fn end(&self) -> u64 {
+        self.start + self.block.data.len() as u64
+    }
+
+    fn advance(&mut self, len: usize) {
+        self.block.data.advance(len);
+        self.start += len as u64;
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct RecvBuffer {
+    /// None is empty, each starts where the one before ends, and the first starts at `read`.
+    spans: VecDeque<Span>,
+    /// The first unread offset.
+    read: u64,
+    /// The end of the gap-free prefix.
+    ready: u64,
+    /// What is stored beyond the first gap.
+    scattered: RangeSet,
+    /// The free bytes that one more packet needs.
+    packet_room: usize,
+    /// Up to here the application wants one slice, so no block may end earlier.
+    reserved_until: u64,
+}
+
+impl RecvBuffer {
+    pub(super) fn read_offset(&self) -> u64 {
+        self.read
+    }
+
+    #[inline]
+    pub(super) fn ready_offset(&self) -> u64 {
+        self.ready
+    }
+
+    pub(super) fn reserved_until(&self) -> u64 {
+        self.reserved_until
+    }
+
+    /// Whether the buffer holds a block but no bytes, and no message is awaited.
+    pub(super) fn is_spare(&self) -> bool {
+        !self.spans.is_empty() && self.stored_end() == self.read && self.reserved_until <= self.read
+    }
+
+    /// Whether storing `range` would make more than `limit` gaps.
+    #[inline]
+    pub(super) fn would_exceed_gaps(&self, range: Range<u64>, limit: usize) -> bool {
+        self.scattered.len() >= limit && range.start > self.ready && !self.scattered.touches(&range)
+    }
+
+    #[inline]
+    fn stored_end(&self) -> u64 {
+        self.ready.max(self.scattered.end())
+    }
+
+    #[inline]
+    fn covered_end(&self) -> u64 {
+        self.spans.back().map_or(self.read, Span::end)
+    }
+
+    /// The rest of the block that covers `offset`, and the place of `offset` in it.
+    #[inline]
+    fn locate(&mut self, offset: u64) -> Option<(&mut [u8], usize)> {
+        let index = match self.spans.back() {
+            Some(last) if last.start <= offset => self.spans.len() - 1,
+            _ => self.spans.partition_point(|span| span.end() <= offset),
+        };
+        let span = self.spans.get_mut(index)?;
+        let at = usize::try_from(offset.checked_sub(span.start)?).ok()?;
+        Some((&mut span.block.data, at))
+    }
+
+    /// `len` bytes at `offset` that are allocated, in one block, and hold nothing. This is the
+    /// only memory that an unauthenticated header can direct a write to. Nothing changes.
+    #[inline]
+    pub(super) fn vacancy(&mut self, offset: u64, len: usize) -> Option<&mut [u8]> {
+        if offset < self.ready || self.scattered.overlaps(offset..offset + len as u64) {
+            return None;
+        }
+        let (block, at) = self.locate(offset)?;
+        block.get_mut(at..)?.get_mut(..len)
+    }
+
+    /// `len` bytes for a forward packet that is guessed to continue the stream after `lead` bytes
+    /// of frame fields. Also returns how many of them are unread data, which the caller must save
+    /// and restore. Lent bytes were split off the block, so they cannot be among them.
+    #[inline]
+    pub(super) fn vacancy_after(&mut self, lead: usize, len: usize) -> Option<(&mut [u8], usize)> {
+        let last = self
+            .spans
+            .back_mut()
+            .filter(|_| self.scattered.is_empty())?;
+        let at = self.ready.checked_sub(last.start)? as usize;
+        // An empty block can start later instead, unless an awaited message needs all of it.
+        let borrowed = if at == 0 && self.reserved_until <= self.ready {
+            0
+        } else {
+            lead
+        };
+        Some((
+            last.block
+                .data
+                .get_mut(at.checked_sub(borrowed)?..)?
+                .get_mut(..len)?,
+            borrowed,
+        ))
+    }
+
+    /// Drops the frame fields that a forward packet left at the start of an empty block.
+    #[inline]
+    pub(super) fn skip_lead(&mut self, lead: usize) {
+        if let Some(last) = self.spans.back_mut() {
+            last.block.data.advance(lead);
+        }
+    }
+
+    /// Records authenticated bytes that are already in their place.
+    #[inline]
+    pub(super) fn commit(&mut self, range: Range<u64>, supply: &mut Supply<'_>) {
+        self.packet_room = self
+            .packet_room
+            .max((range.end - range.start) as usize + FOOTER_ROOM);
+        if range.start <= self.ready {
+            self.ready = self.scattered.absorb(self.ready.max(range.end));
+        } else {
+            self.scattered.insert(range);
+        }
+        if self.covered_end() < self.stored_end() + self.packet_room as u64 {
+            self.renew_tail(supply);
+        }
+    }
+
+    /// Copies in the bytes that are missing, never changing those received before. Returns how
+    /// many it copied.
+    pub(super) fn insert(&mut self, offset: u64, data: &[u8], supply: &mut Supply<'_>) -> u64 {
+        let end = offset + data.len() as u64;
+        if end <= self.ready || data.is_empty() {
+            return 0;
+        }
+        self.packet_room = self.packet_room.max(data.len() + FOOTER_ROOM);
+        while self.covered_end() < end {
+            self.extend(end - self.covered_end(), supply);
+        }
+        let (mut from, mut copied) = (offset.max(self.ready), 0);
+        while let Some(missing) = self.scattered.first_missing(from..end) {
+            let (block, at) = self.locate(missing.start).expect("covered above");
+            let len = (block.len() - at).min((missing.end - missing.start) as usize);
+            block[at..][..len].copy_from_slice(&data[(missing.start - offset) as usize..][..len]);
+            from = missing.start + len as u64;
+            copied += len as u64;
+        }
+        self.commit(offset..end, supply);
+        copied
+    }
+
+    /// Ends the last block where its data ends and starts another, so that no packet straddles
+    /// the two. Only authenticated frames get here.
+    #[cold]
+    fn renew_tail(&mut self, supply: &mut Supply<'_>) {
+        let end = self.stored_end();
+        let nothing_to_come = supply
+            .final_size
+            .is_some_and(|size| size <= self.covered_end());
+        let over_budget = supply.memory.allocated() > 2 * supply.allowance();
+        if nothing_to_come || over_budget || end < self.reserved_until {
+            return;
+        }
+        while let Some(unused) = self.spans.pop_back_if(|last| last.start >= end) {
+            supply.memory.give(unused.block);
+        }
+        if let Some(last) = self.spans.back_mut() {
+            last.block.data.truncate((end - last.start) as usize);
+        }
+        self.extend(0, supply);
+    }
+
+    /// Adds a block towards `needed` more bytes. Blocks grow with what the stream has carried,
+    /// and shrink when the connection holds too much.
+    fn extend(&mut self, needed: u64, supply: &mut Supply<'_>) {
+        let start = self.covered_end();
+        let class = |bytes: u64| {
+            let fits = BLOCK_SIZES.into_iter().find(|size| *size as u64 >= bytes);
+            fits.unwrap_or(LARGEST_BLOCK)
+        };
+        let modest = needed.max(4 * self.packet_room as u64);
+        let allocated = supply.memory.allocated();
+        let size = match supply.final_size.map(|size| size - start) {
+            Some(left) if left < BLOCK_SIZES[0] as u64 / 2 => left as usize,
+            _ if allocated > 2 * supply.allowance() => BLOCK_SIZES[0],
+            Some(left) if left < modest => class(left + FOOTER_ROOM as u64),
+            _ if allocated > supply.allowance() => class(modest),
+            _ => class(modest.max(start)),
+        };
+        self.spans.push_back(Span {
+            start,
+            block: supply.memory.take(size),
+        });
+    }
+
+    /// The unread bytes that are contiguous in memory.
+    #[inline]
+    pub(super) fn peek(&self) -> &[u8] {
+        self.spans.front().map_or(&[], |first| {
+            &first.block.data[..(self.ready.min(first.end()) - self.read) as usize]
+        })
+    }
+
+    /// Drops `len` bytes of what [`peek`](Self::peek) shows.
+    pub(super) fn consume(&mut self, len: usize, memory: &mut Memory) {
+        if let Some(first) = self.spans.front_mut() {
+            first.block.data.advance(len);
+            self.on_read(len, memory);
+        }
+    }
+
+    /// Splits off `len` bytes of what [`peek`](Self::peek) shows. They are never written again.
+    pub(super) fn lend(&mut self, len: usize, memory: &mut Memory) -> Bytes {
+        let Some(first) = self.spans.front_mut() else {
+            return Bytes::new();
+        };
+        let lent = first.block.data.split_to(len).freeze();
+        self.on_read(len, memory);
+        lent
+    }
+
+    fn on_read(&mut self, len: usize, memory: &mut Memory) {
+        self.read += len as u64;
+        self.spans[0].start = self.read;
+        if let Some(spent) = self.spans.pop_front_if(|first| first.block.data.is_empty()) {
+            memory.give(spent.block);
+        }
+    }
+
+    /// Makes the last bytes that were read unread again.
+    pub(super) fn put_back(&mut self, bytes: &[u8], memory: &mut Memory) {
+        if !bytes.is_empty() {
+            let mut block = memory.take(bytes.len());
+            block.data.copy_from_slice(bytes);
+            self.read -= bytes.len() as u64;
+            self.spans.push_front(Span {
+                start: self.read,
+                block,
+            });
+        }
+    }
+
+    /// Puts the next `len` bytes in one block. Returns how many stored bytes had to move.
+    pub(super) fn reserve(&mut self, len: usize, memory: &mut Memory) -> u64 {
+        let end = self.read + len as u64;
+        self.reserved_until = end;
+        if len == 0 || self.spans.front().is_some_and(|first| first.end() >= end) {
+            return 0;
+        }
+        // The packet that ends the message needs room for the rest of its payload too.
+        let slack = self.packet_room.max(BLOCK_SIZES[0]);
+        let mut merged = Span {
+            start: self.read,
+            block: memory.take(len + slack),
+        };
+        let mut moved = 0;
+        while let Some(first) = self
+            .spans
+            .front_mut()
+            .filter(|first| first.start < merged.end())
+        {
+            let shared = first.start..first.end().min(merged.end());
+            for stored in std::iter::once(self.read..self.ready).chain(self.scattered.iter()) {
+                let (from, to) = (stored.start.max(shared.start), stored.end.min(shared.end));
+                if from < to {
+                    let source =
+                        &first.block.data[(from - first.start) as usize..][..(to - from) as usize];
+                    merged.block.data[(from - self.read) as usize..][..source.len()]
+                        .copy_from_slice(source);
+                    moved += to - from;
+                }
+            }
+            first.advance((shared.end - shared.start) as usize);
+            if let Some(spent) = self.spans.pop_front_if(|first| first.block.data.is_empty()) {
+                memory.give(spent.block);
+            }
+        }
+        self.spans.push_front(merged);
+        moved
+    }
+
+    /// Gives back every block, and forgets whatever was unread.
+    pub(super) fn clear(&mut self, memory: &mut Memory) {
+        for span in std::mem::take(&mut self.spans) {
+            memory.give(span.block);
+        }
+        self.scattered = RangeSet::default();
+        (self.ready, self.reserved_until) = (self.read, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::pool::Pool;
+    use super::*;
+
+    /// Delivers, reads and scribbles at random, as packets with any header at all might.
+    fn exercise(seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut stream = vec![0; rng.usize(1..150_000)];
+        rng.fill(&mut stream);
+        let mut memory = Memory::new(Pool::new(0));
+        let mut buffer = RecvBuffer::default();
+        let (mut loans, mut final_size) = (Vec::new(), None);
+
+        while buffer.read < stream.len() as u64 {
+            let near = buffer.ready as usize + rng.usize(0..3) * rng.usize(0..9000);
+            let start = near
+                .saturating_sub(rng.usize(0..2) * rng.usize(0..2000))
+                .min(stream.len());
+            let data = &stream[start..(start + rng.usize(1..1500)).min(stream.len())];
+            let range = start as u64..(start + data.len()) as u64;
+            final_size = final_size.or((range.end == stream.len() as u64).then_some(range.end));
+            let supply = &mut Supply {
+                memory: &mut memory,
+                window: 1 << 20,
+                final_size,
+            };
+            match rng.u8(0..12) {
+                0 => buffer
+                    .vacancy(range.start, rng.usize(0..3000))
+                    .into_iter()
+                    .for_each(|v| v.fill(0)),
+                1 if range.end <= stream.len() as u64 && !data.is_empty() => {
+                    let wanted = rng.usize(0..=stream.len() - buffer.read as usize);
+                    buffer.reserve(wanted, &mut memory);
+                    assert!(
+                        buffer.peek().len() as u64
+                            >= (wanted as u64).min(buffer.ready - buffer.read)
+                    );
+                }
+                2..=4 => {
+                    let (at, len) = (buffer.read as usize, rng.usize(0..=buffer.peek().len()));
+                    let loan = buffer.lend(len, &mut memory);
+                    if rng.u8(0..8) == 0 {
+                        buffer.put_back(&loan[len / 2..], &mut memory);
+                    }
+                    loans.push((at, loan));
+                }
+                _ if data.is_empty() => {}
+                _ => match buffer.vacancy(range.start, data.len() + 9) {
+                    Some(vacancy) => {
+                        vacancy.fill(0xee);
+                        vacancy[..data.len()].copy_from_slice(data);
+                        buffer.commit(range, supply);
+                    }
+                    None => _ = buffer.insert(range.start, data, supply),
+                },
+            }
+            loans.retain(|(at, loan): &(usize, Bytes)| {
+                assert!(*loan == stream[*at..][..loan.len()], "seed {seed}");
+                rng.u8(0..4) > 0
+            });
+        }
+        buffer.clear(&mut memory);
+        assert_eq!(memory.allocated(), 0);
+    }
+
+    #[test]
+    fn no_order_of_writes_changes_a_stored_or_lent_byte() {
+        (0..300).for_each(exercise);
+    }
+}

@@ -1,0 +1,63 @@
+//! A receive window that grows to suit the path.
+
+use std::time::{Duration, Instant};
+
+use crate::VarInt;
+
+/// Below this, a round trip says more about task scheduling than about the network.
+const MIN_ROUND_TRIP: Duration = Duration::from_millis(1);
+
+#[derive(Debug)]
+pub(super) struct Window {
+    pub(super) size: u64,
+    /// The offset that the peer has been allowed to reach.
+    pub(super) limit: u64,
+    /// When the current measurement began, and how much had been consumed by then.
+    epoch: Option<(Instant, u64)>,
+    /// Whether an update waits in the control queue.
+    pub(super) queued: bool,
+}
+
+impl Window {
+    pub(super) fn new(size: u64) -> Self {
+        Self {
+            size,
+            limit: size,
+            epoch: None,
+            queued: false,
+        }
+    }
+
+    /// Marks an update as queued if it would grant a quarter of the window or more.
+    #[inline]
+    pub(super) fn claim_update(&mut self, consumed: u64) -> bool {
+        let due = !self.queued && consumed + self.size >= self.limit + self.size.div_ceil(4);
+        self.queued |= due;
+        due
+    }
+
+    /// The size that the reader's pace calls for: four round trips of data. One is in flight, one
+    /// covers a sender in slow start, and the rest covers repairing a loss.
+    pub(super) fn wanted_size(&mut self, consumed: u64, now: Instant, rtt: Duration) -> u64 {
+        let rtt = rtt.max(MIN_ROUND_TRIP);
+        let (since, before) = *self.epoch.get_or_insert((now, consumed));
+        let elapsed = now.saturating_duration_since(since);
+        if elapsed < rtt {
+            return self.size;
+        }
+        self.epoch = Some((now, consumed));
+        let per_round_trip = consumed.saturating_sub(before) as f64 * rtt.div_duration_f64(elapsed);
+        ((4.0 * per_round_trip) as u64).max(self.size)
+    }
+
+    /// Moves the limit to a window beyond `consumed`, or to `at_least`, and returns it.
+    pub(super) fn advance(&mut self, consumed: u64, at_least: u64) -> u64 {
+        self.queued = false;
+        self.limit = self
+            .limit
+            .max(consumed + self.size)
+            .max(at_least)
+            .min(VarInt::MAX.0);
+        self.limit
+    }
+}
