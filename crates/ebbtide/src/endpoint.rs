@@ -1,0 +1,265 @@
+//! The handle through which an application owns sockets and makes connections.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::SystemTime;
+use std::{fmt, io};
+
+use ebbtide_proto::{self as proto, Addresses};
+use tokio::sync::Notify;
+
+use crate::driver::Driver;
+use crate::shared::{EndpointShared, EndpointState};
+use crate::socket::{self, Port, Socket, UdpSocket, canonical};
+use crate::{
+    ClientConfig, ConnectError, Connecting, EndpointConfig, Incoming, ServerConfig, VarInt, lock,
+    now,
+};
+
+/// One or more UDP sockets and the connections over them, as a client, a server or both.
+///
+/// Clones share the same endpoint. One tokio task drives it, until every clone has been dropped
+/// and every connection has ended; so an endpoint uses one core at most.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Handle>);
+
+struct Handle(Arc<EndpointShared>);
+
+impl Endpoint {
+    /// An endpoint for outgoing connections. `[::]:0` reaches both IPv4 and IPv6.
+    pub fn client(address: SocketAddr) -> io::Result<Self> {
+        Self::new(EndpointConfig::default(), None, socket::bind(address)?)
+    }
+
+    /// An endpoint that accepts connections. `[::]` listens on both IPv4 and IPv6.
+    pub fn server(config: ServerConfig, address: SocketAddr) -> io::Result<Self> {
+        Self::new(
+            EndpointConfig::default(),
+            Some(config),
+            socket::bind(address)?,
+        )
+    }
+
+    /// An endpoint on a socket that you have bound. Its kernel buffers are raised if they are small.
+    /// Like every constructor, this fails outside a tokio runtime.
+    pub fn new(
+        config: EndpointConfig,
+        server: Option<ServerConfig>,
+        socket: std::net::UdpSocket,
+    ) -> io::Result<Self> {
+        Self::with_socket(config, server, UdpSocket::new(socket)?)
+    }
+
+    /// An endpoint on a datagram transport of your own.
+    pub fn with_socket(
+        config: EndpointConfig,
+        server: Option<ServerConfig>,
+        socket: impl Socket,
+    ) -> io::Result<Self> {
+        let runtime = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
+        let state = EndpointState {
+            proto: proto::Endpoint::new(config, server, now(), SystemTime::now()),
+            connections: Default::default(),
+            open_connections: 0,
+            ports: Arc::new([Arc::new(Port::new(socket, None)?)]),
+            previous_port: None,
+            incoming: VecDeque::new(),
+            replies: VecDeque::new(),
+            client_config: None,
+            closed: false,
+            orphaned: false,
+        };
+        let shared = Arc::new(EndpointShared {
+            state: Mutex::new(state),
+            agenda: Mutex::default(),
+            incoming: Notify::new(),
+            idle: Notify::new(),
+        });
+        runtime.spawn(Driver::new(shared.clone()).run());
+        Ok(Self(Arc::new(Handle(shared))))
+    }
+
+    /// Sends and receives on one more socket, and returns its address.
+    pub fn add_socket(&self, socket: std::net::UdpSocket) -> io::Result<SocketAddr> {
+        let port = Port::new(UdpSocket::new(socket)?, None)?;
+        let address = port.address;
+        self.update(|state| state.edit_ports(|_| true, Some(port)));
+        Ok(address)
+    }
+
+    /// Replaces the first socket. The client connections on it move to the new one at once, without
+    /// first checking that it works, as [`Connection::migrate`](crate::Connection::migrate) does.
+    ///
+    /// The old socket goes on receiving until the next call.
+    pub fn rebind(&self, socket: std::net::UdpSocket) -> io::Result<()> {
+        let port = Arc::new(Port::new(UdpSocket::new(socket)?, None)?);
+        self.update(|state| {
+            let old = state.ports.first().cloned().ok_or_else(stopped)?;
+            let stale = state.previous_port.replace(old.address);
+            let kept = state
+                .ports
+                .iter()
+                .filter(|port| Some(port.address) != stale);
+            state.ports = std::iter::once(&port).chain(kept).cloned().collect();
+            for connection in state.connections.values() {
+                connection.update(|connection| {
+                    if old.is_at(connection.proto.addresses().local) {
+                        connection.proto.rebind(now(), port.local());
+                    }
+                });
+            }
+            Ok(())
+        })
+    }
+
+    /// The address of the first socket.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.lock()
+            .ports
+            .first()
+            .map(|port| port.address)
+            .ok_or_else(stopped)
+    }
+
+    /// The settings that [`connect`](Self::connect) uses.
+    pub fn set_default_client_config(&self, config: ClientConfig) {
+        self.lock().client_config = Some(config);
+    }
+
+    /// Replaces the settings for new incoming connections; those under way are unaffected. `None`
+    /// refuses new ones.
+    pub fn set_server_config(&self, config: Option<ServerConfig>) {
+        let mut state = self.lock();
+        if !state.closed {
+            state.proto.set_server_config(config);
+        }
+    }
+
+    /// Starts a connection with the default settings. The server's certificate must be for
+    /// `server_name`.
+    pub fn connect(
+        &self,
+        address: SocketAddr,
+        server_name: &str,
+    ) -> Result<Connecting, ConnectError> {
+        let config = self.lock().client_config.clone();
+        self.connect_with(
+            config.ok_or(ConnectError::NoDefaultClientConfig)?,
+            address,
+            server_name,
+        )
+    }
+
+    /// Starts a connection with the given settings.
+    pub fn connect_with(
+        &self,
+        config: ClientConfig,
+        address: SocketAddr,
+        server_name: &str,
+    ) -> Result<Connecting, ConnectError> {
+        let mut state = self.lock();
+        if state.closed {
+            return Err(ConnectError::EndpointClosed);
+        }
+        let remote = canonical(address);
+        let shared_ports = state
+            .ports
+            .iter()
+            .filter(|port| port.owner.is_none() && Some(port.address) != state.previous_port);
+        let best = shared_ports
+            .filter_map(|port| Some((port.reach(remote)?, port.local())))
+            .min_by_key(|(reach, _)| *reach);
+        let (_, local) = best.ok_or(ConnectError::InvalidRemoteAddress(address))?;
+        let connection =
+            state
+                .proto
+                .connect(now(), config, Addresses { local, remote }, server_name)?;
+        Ok(Connecting::new(self.shared().adopt(&mut state, connection)))
+    }
+
+    /// The next client's attempt to connect, or `None` once the endpoint is closed.
+    ///
+    /// Cancel safe: no attempt is lost.
+    pub async fn accept(&self) -> Option<Incoming> {
+        loop {
+            let event = self.shared().incoming.notified();
+            {
+                let mut state = self.lock();
+                match state.incoming.pop_front() {
+                    Some(incoming) => return Some(Incoming::new(self.clone(), incoming)),
+                    None if state.closed => return None,
+                    None => {}
+                }
+            }
+            event.await;
+        }
+    }
+
+    /// Closes every connection at once, and makes no more.
+    pub fn close(&self, code: VarInt, reason: &[u8]) {
+        self.update(|state| {
+            state.closed = true;
+            state.stop_accepting();
+            for connection in state.connections.values() {
+                connection.update(|connection| connection.proto.close(now(), code, reason));
+            }
+        });
+        self.shared().incoming.notify_waiters();
+    }
+
+    /// Waits until every connection has ended and its close has been sent. Call it before the
+    /// process exits, or peers are left to time out.
+    ///
+    /// Cancel safe.
+    pub async fn wait_idle(&self) {
+        loop {
+            let event = self.shared().idle.notified();
+            if self.open_connections() == 0 {
+                return;
+            }
+            event.await;
+        }
+    }
+
+    /// How many connections are being set up, are open, or have yet to send their close.
+    pub fn open_connections(&self) -> usize {
+        self.lock().open_connections
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<EndpointShared> {
+        &self.0.0
+    }
+
+    fn lock(&self) -> MutexGuard<'_, EndpointState> {
+        lock(&self.shared().state)
+    }
+
+    /// Changes the endpoint, and has the driver act on that.
+    pub(crate) fn update<T>(&self, change: impl FnOnce(&mut EndpointState) -> T) -> T {
+        let result = change(&mut self.lock());
+        self.shared().wake_driver(None);
+        result
+    }
+}
+
+fn stopped() -> io::Error {
+    io::Error::other("the endpoint's runtime has shut down")
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0.state);
+        state.orphaned = true;
+        state.stop_accepting();
+        self.0.wake_driver(None);
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("local_addr", &self.local_addr().ok())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,68 @@
+//! Fast QUIC for tokio: versions 1 and 2, and VReverso, whose packets decrypt straight into the
+//! buffer that the application reads.
+//!
+//! An [`Endpoint`] owns UDP sockets and makes [`Connection`]s, which carry [`SendStream`]s,
+//! [`RecvStream`]s and datagrams. The API is shaped like quinn's, with one difference to know
+//! first: **dropping an unfinished [`SendStream`] resets it**, so that cut-off data never looks whole.
+//!
+//! ```
+//! use ebbtide::{ClientConfig, Endpoint, ServerConfig, rustls};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let identity = rcgen::generate_simple_self_signed(["localhost".into()])?;
+//! let certificate = identity.cert.der().clone();
+//! let config = ServerConfig::with_single_cert(vec![certificate.clone()], identity.signing_key.into())?;
+//! let server = Endpoint::server(config, "127.0.0.1:0".parse()?)?;
+//!
+//! let mut roots = rustls::RootCertStore::empty();
+//! roots.add(certificate)?;
+//! let client = Endpoint::client("127.0.0.1:0".parse()?)?;
+//! client.set_default_client_config(ClientConfig::with_root_certificates(roots.into())?);
+//!
+//! let connecting = client.connect(server.local_addr()?, "localhost")?;
+//! let accepted = server.accept().await.ok_or("closed")?.await?;
+//! let mut send = connecting.await?.open_uni().await?;
+//! send.write_all(b"hello").await?;
+//! send.finish()?;
+//! assert_eq!(accepted.accept_uni().await?.read_to_end(1024).await?, b"hello");
+//! # Ok(())
+//! # }
+//! ```
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+mod connecting;
+mod connection;
+mod driver;
+mod endpoint;
+mod error;
+mod recv_stream;
+mod send_stream;
+mod shared;
+pub mod socket;
+
+pub use ebbtide_proto::{
+    ApplicationClose, Cipher, ClientConfig, ConfigError, ConnectError, ConnectionError,
+    ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,
+    ExportError, HandshakeInfo, PathStats, ServerConfig, Side, StreamId, Timeout, TransportConfig,
+    TransportError, TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, rustls,
+};
+
+pub use self::connecting::{Connecting, Incoming, RetryError};
+pub use self::connection::Connection;
+pub use self::endpoint::Endpoint;
+pub use self::error::{MigrateError, ReadError, SendDatagramError, WriteError};
+pub use self::recv_stream::RecvStream;
+pub use self::send_stream::{PriorityHandle, SendStream};
+
+/// A panic in one task, such as in a user's congestion controller, must not make every later
+/// `Drop` panic too.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// tokio's clock, so that tests can pause it.
+fn now() -> std::time::Instant {
+    tokio::time::Instant::now().into_std()
+}

@@ -1,0 +1,147 @@
+//! The operating system's UDP, with GSO, GRO and ECN where it has them.
+
+use std::io::{self, IoSliceMut};
+use std::net::SocketAddr;
+use std::task::{Context, Poll, ready};
+
+use quinn_udp::{EcnCodepoint, RecvMeta, UdpSocketState};
+use socket2::{Domain, Protocol, SockRef, Type};
+use tokio::io::Interest;
+
+use super::drops::DropWatch;
+use super::{Ecn, Outgoing, Received, Socket};
+
+/// What we ask the kernel to buffer each way: a few milliseconds at full speed. It may grant less.
+const BUFFER_BYTES: usize = 4 << 20;
+/// The most buffers that one system call fills.
+const MAX_BUFFERS: usize = 8;
+
+/// Binds a socket. `[::]` takes IPv4 too, whatever the system's default.
+pub(crate) fn bind(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
+    let socket = socket2::Socket::new(
+        Domain::for_address(address),
+        Type::DGRAM,
+        Some(Protocol::UDP),
+    )?;
+    if address.is_ipv6()
+        && let Err(error) = socket.set_only_v6(false)
+    {
+        tracing::debug!(%error, "the socket stays IPv6 only");
+    }
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+#[derive(Debug)]
+pub(crate) struct UdpSocket {
+    io: tokio::net::UdpSocket,
+    state: UdpSocketState,
+    /// As first reported: one peer's failure must not switch GSO off for all.
+    max_segments: usize,
+    drops: DropWatch,
+}
+
+impl UdpSocket {
+    pub(crate) fn new(socket: std::net::UdpSocket) -> io::Result<Self> {
+        let options = SockRef::from(&socket);
+        // Small buffers only cost speed, which `DropWatch` reports if it happens.
+        if options.recv_buffer_size()? < BUFFER_BYTES {
+            _ = options.set_recv_buffer_size(BUFFER_BYTES);
+        }
+        if options.send_buffer_size()? < BUFFER_BYTES {
+            _ = options.set_send_buffer_size(BUFFER_BYTES);
+        }
+        let drops = DropWatch::new(options.recv_buffer_size()?, BUFFER_BYTES);
+        let state = UdpSocketState::new((&socket).into())?;
+        tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
+        Ok(Self {
+            max_segments: state.max_gso_segments(),
+            io: tokio::net::UdpSocket::from_std(socket)?,
+            state,
+            drops,
+        })
+    }
+}
+
+impl Socket for UdpSocket {
+    fn poll_send(&self, cx: &mut Context<'_>, outgoing: &Outgoing<'_>) -> Poll<io::Result<()>> {
+        let transmit = quinn_udp::Transmit {
+            destination: outgoing.destination,
+            ecn: EcnCodepoint::from_bits(outgoing.ecn as u8),
+            contents: outgoing.contents,
+            segment_size: Some(outgoing.segment_size),
+            src_ip: outgoing.source,
+        };
+        let send = || self.state.try_send((&self.io).into(), &transmit);
+        // There is nearly always room, so try before asking the reactor.
+        let mut result = send();
+        while result
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        {
+            ready!(self.io.poll_send_ready(cx))?;
+            result = self.io.try_io(Interest::WRITABLE, send);
+        }
+        Poll::Ready(result)
+    }
+
+    fn poll_recv(
+        &self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        received: &mut [Received],
+    ) -> Poll<io::Result<usize>> {
+        let mut metas = [RecvMeta::default(); MAX_BUFFERS];
+        let wanted = buffers
+            .len()
+            .min(received.len())
+            .min(MAX_BUFFERS)
+            .min(quinn_udp::BATCH_SIZE);
+        let mut count = 0;
+        while count == 0 {
+            ready!(self.io.poll_recv_ready(cx))?;
+            let result = self.io.try_io(Interest::READABLE, || {
+                count = self
+                    .state
+                    .recv((&self.io).into(), &mut buffers[..wanted], &mut metas)?;
+                // A short batch has emptied the queue; saying so saves the call that would find out.
+                if count < wanted {
+                    Err(io::ErrorKind::WouldBlock.into())
+                } else {
+                    Ok(())
+                }
+            });
+            match result {
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                    return Poll::Ready(Err(error));
+                }
+                Err(_) => {}
+                Ok(()) => _ = self.drops.check(&self.io),
+            }
+        }
+        for (out, meta) in received.iter_mut().zip(&metas[..count]) {
+            let ecn = match meta.ecn {
+                None => Ecn::NotEct,
+                Some(EcnCodepoint::Ect0) => Ecn::Ect0,
+                Some(EcnCodepoint::Ect1) => Ecn::Ect1,
+                Some(EcnCodepoint::Ce) => Ecn::Ce,
+            };
+            *out = Received {
+                source: meta.addr,
+                destination: meta.dst_ip,
+                ecn,
+                len: meta.len,
+                segment_size: meta.stride,
+            };
+        }
+        Poll::Ready(Ok(count))
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.io.local_addr()
+    }
+
+    fn max_segments(&self) -> usize {
+        self.max_segments
+    }
+}
