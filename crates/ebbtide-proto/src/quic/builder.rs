@@ -42,10 +42,11 @@ pub(crate) struct Draft {
     number_len: usize,
     extension: Option<Extension>,
     has_stream: bool,
-    /// The free bytes are `front..back`; the tag of a full packet starts at `end`.
+    /// Frames lie before `front` and in `back..end`.
     front: usize,
     back: usize,
     end: usize,
+    max_len: usize,
 }
 
 pub(crate) struct Builder<'a> {
@@ -83,6 +84,7 @@ impl<'a> Builder<'a> {
             front: 0,
             back: end,
             end,
+            max_len: buffer.len(),
         };
         draft.front = draft.header_len();
         Some(Self { buffer, draft })
@@ -112,6 +114,17 @@ impl<'a> Builder<'a> {
         let fits = self.push_passive(frame);
         self.draft.ack_eliciting |= fits;
         fits
+    }
+
+    /// Gathers the frames within the draft's length, so that another packet can follow it.
+    pub(crate) fn compact(self) -> Draft {
+        let draft = self.draft;
+        self.buffer.copy_within(draft.back..draft.end, draft.front);
+        Draft {
+            back: draft.front,
+            end: draft.front + draft.end - draft.back,
+            ..draft
+        }
     }
 }
 
@@ -170,7 +183,7 @@ impl Draft {
     /// to that as the buffer allowed.
     #[inline]
     pub(crate) fn finish(&self, buffer: &mut [u8], min_len: usize) -> Built {
-        let len = self.len().max(min_len.min(self.end + TAG_LEN));
+        let len = self.len().max(min_len.min(self.max_len));
         let tail_start = len - TAG_LEN - (self.end - self.back);
         if self.back != tail_start {
             buffer.copy_within(self.back..self.end, tail_start);

@@ -147,7 +147,7 @@ impl Connection {
                 Some(farewell) => self.fill_close(now, &mut builder, farewell),
                 None => self.fill_during_handshake(now, &mut builder),
             }
-            let draft = builder.draft;
+            let draft = builder.compact();
             if draft.is_empty() {
                 continue;
             }
