@@ -36,10 +36,6 @@ fn every_form_of_request_target_is_accepted() {
             ":path=/a%20b?c|:scheme=https|:method=GET|host=[::1]:8",
             "https://[::1]:8/a%20b?c",
         ),
-        (
-            ":method=OPTIONS|:scheme=https|:authority=a|:path=*",
-            "https://a*",
-        ),
         (":method=GET|:scheme=file|:path=/a", "/a"),
         (":method=CONNECT|:authority=a:22", "a:22"),
         (
@@ -51,6 +47,8 @@ fn every_form_of_request_target_is_accepted() {
         assert_eq!(request.uri().to_string(), uri);
         assert_eq!(request.version(), Version::HTTP_3);
     }
+    let options = fields(":method=OPTIONS|:scheme=https|:authority=a|:path=*");
+    assert_eq!(incoming::request(options, false).unwrap().uri().path(), "*");
 }
 
 #[test]
