@@ -66,7 +66,7 @@ impl CryptoStream {
     /// none can be smuggled in at the level of the one before.
     pub(crate) fn next_message(&mut self) -> Option<Vec<u8>> {
         let ready = self.received.first().filter(|first| first.start == 0)?.end - self.read;
-        let [_, a, b, c] = *self.incoming[..ready as usize].first_chunk()?;
+        let [_, a, b, c] = *self.incoming.get(..ready as usize)?.first_chunk()?;
         let len = 4 + u32::from_be_bytes([0, a, b, c]);
         (u64::from(len) <= ready).then(|| {
             self.read += u64::from(len);

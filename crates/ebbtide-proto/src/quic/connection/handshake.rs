@@ -302,6 +302,10 @@ impl Connection {
     }
 
     fn complete_handshake(&mut self, now: Instant) -> Result<(), TransportError> {
+        // RFC 9001 §4.1.3. A server is about to discard the level, and the evidence with it.
+        if self.handshake.crypto[Space::Handshake as usize].has_unread() {
+            return Err(Code::PROTOCOL_VIOLATION.because("handshake data after Finished"));
+        }
         self.check_alpn()?;
         self.handshake.read_space = Space::Data;
         match self.side {
