@@ -162,15 +162,19 @@ impl Endpoint {
                 ));
             }
             let datagram = datagrams.split_off(1);
-            if let Some(&handle) = datagram
+            let reset = datagram
                 .data
                 .last_chunk()
-                .and_then(|tail: &ResetToken| self.reset_tokens.get(tail))
+                .and_then(|tail: &ResetToken| self.reset_tokens.get(tail).copied());
+            // A peer picks its own tokens, so one must not capture the first flights of others,
+            // which may well end in zeros.
+            if (reset.is_none() || datagram.data[0] & LONG_FORM != 0)
+                && let Some(routed) = self.on_stranger(now, id, &datagram)
             {
-                return Some(Routed::Connection(handle, datagram));
-            }
-            if let Some(routed) = self.on_stranger(now, id, &datagram) {
                 return Some(routed);
+            }
+            if let Some(handle) = reset {
+                return Some(Routed::Connection(handle, datagram));
             }
         }
         None
