@@ -79,7 +79,9 @@ pub(crate) fn verify(
         ));
     }
     let listed = [&server.available[..], &[server.chosen]].concat();
-    if after_negotiation_packet && preferred(acceptable, &listed) != Some(original) {
+    let same_choice =
+        !server.available.is_empty() && preferred(acceptable, &listed) == Some(original);
+    if after_negotiation_packet && !same_choice {
         return Err(tampered(
             "the Version Negotiation packet left out a version of the server's",
         ));
