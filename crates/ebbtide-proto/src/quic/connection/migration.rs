@@ -126,7 +126,10 @@ impl Connection {
             .unwrap_or(self.path.route.remote_id);
         let mut route = Route::new(batch.addresses, id, false);
         route.bytes_received = batch.bytes;
-        *batch.route.insert(self.path.add(route))
+        let route = self.path.add(route);
+        // Our challenge leaves with the answer to the peer's, so its move need not wait for it.
+        self.validate_route(batch.now, route);
+        *batch.route.insert(route)
     }
 
     /// The peer's newest packet came by another route, and was more than a probe (§9.3).
@@ -139,13 +142,10 @@ impl Connection {
         if batch.addresses.remote == self.addresses().remote && !validated {
             // §9.6.2: at our preferred address we answer only once the route is validated.
             self.path.alternates[at].wanted = true;
-            return self.validate_route(batch.now, RouteId::Alternate(at));
+            return;
         }
         self.switch_route(batch.now, at);
         batch.route = Some(RouteId::Current);
-        if !validated {
-            self.validate_route(batch.now, RouteId::Current);
-        }
         // §9.3.3: if the move was faked by copying packets, the old route will answer.
         self.validate_route(
             batch.now,
