@@ -5,8 +5,6 @@ mod endpoint;
 mod server;
 mod transport;
 
-use std::sync::Arc;
-
 use rustls::crypto::CryptoProvider;
 
 pub use self::client::ClientConfig;
@@ -20,6 +18,6 @@ pub use self::transport::TransportConfig;
 pub struct ConfigError(#[from] rustls::Error);
 
 /// Always named, never the process's default: rustls panics if it cannot tell which that is.
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+fn provider() -> CryptoProvider {
+    rustls::crypto::aws_lc_rs::default_provider()
 }

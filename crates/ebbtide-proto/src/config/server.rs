@@ -41,7 +41,13 @@ impl ServerConfig {
         chain: Vec<CertificateDer<'static>>,
         key: PrivateKeyDer<'static>,
     ) -> Result<Self, ConfigError> {
-        let tls = rustls::ServerConfig::builder_with_provider(provider())
+        // rustls ranks P-384 above X25519 whatever key share a client sent, which would cost every
+        // client without ML-KEM a round trip, and its 0-RTT.
+        let mut provider = provider();
+        provider
+            .kx_groups
+            .retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+        let tls = rustls::ServerConfig::builder_with_provider(provider.into())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_no_client_auth()
             .with_single_cert(chain, key)?;
