@@ -43,7 +43,7 @@ pub(super) struct Sender {
     urgent: VecDeque<StreamId>,
     turn_used: u32,
     /// Whether to keep quiceh's rules: one STREAM frame a packet, retransmitted with its original
-    /// boundaries, and FIN in an empty frame of its own.
+    /// boundaries and FIN bit, and a late FIN in an empty frame once all data has arrived.
     pub(super) strict: bool,
     /// The peer's initial stream limits: for its own bidirectional streams, ours, and one-way ones.
     initial_limits: [u64; 3],
@@ -76,6 +76,8 @@ pub(super) struct Send {
     pub(super) in_one_run: bool,
     pub(super) is_fresh: bool,
     is_urgent: bool,
+    /// The last bytes first went out with the FIN, so quiceh cannot have them without it.
+    fin_with_data: bool,
     pub(super) writer_waiting: bool,
     pub(super) is_starved: bool,
 }
@@ -106,9 +108,15 @@ pub(super) struct Reset {
 
 impl Send {
     /// The next frame that needs no credit.
-    fn urgent_offer(&self, id: StreamId) -> Option<Offer> {
+    fn urgent_offer(&self, id: StreamId, strict: bool) -> Option<Offer> {
         let sent = self.buffer.sent();
-        let lone_fin = self.fin == Fin::Pending && self.buffer.unsent() == 0;
+        // An empty FIN beyond a gap stalls quiceh's HTTP/3 for good.
+        let awaited = if strict {
+            self.buffer.held()
+        } else {
+            self.buffer.unsent()
+        };
+        let lone_fin = self.fin == Fin::Pending && awaited == 0;
         let empty = lone_fin || (self.announce == Announce::Pending && sent == 0);
         let range = self.buffer.first_lost().or(empty.then_some(sent..sent))?;
         let offer = Offer {
@@ -135,12 +143,14 @@ impl Send {
             len,
             fin: false,
         };
+        let is_new = chunk.offset == self.buffer.sent();
         chunk.fin = self.fin == Fin::Pending
             && chunk.end() == self.buffer.written()
-            && !(strict && len > 0);
+            && (!strict || is_new || self.fin_with_data);
         self.buffer.transmit(chunk.offset, sink.put(chunk));
         if chunk.fin {
             self.fin = Fin::Sent;
+            self.fin_with_data |= len > 0;
         }
         if strict {
             self.buffer.mark_boundary(chunk.end());
@@ -220,7 +230,7 @@ impl Streams {
         let sender = &mut self.sender;
         while let Some(&id) = sender.urgent.front() {
             if let Some(stream) = sender.streams.get_mut(&id) {
-                while let Some(offer) = stream.urgent_offer(id) {
+                while let Some(offer) = stream.urgent_offer(id, sender.strict) {
                     if stream.emit(&offer, sender.strict, sink).is_none() {
                         return;
                     }
@@ -291,7 +301,7 @@ impl Streams {
         let Some(stream) = sender.streams.get_mut(&id) else {
             return;
         };
-        if !stream.is_urgent && stream.urgent_offer(id).is_some() {
+        if !stream.is_urgent && stream.urgent_offer(id, sender.strict).is_some() {
             stream.is_urgent = true;
             sender.urgent.push_back(id);
         }
@@ -365,6 +375,8 @@ impl Streams {
         let freed = held - stream.buffer.held();
         if stream.fin == Fin::Acked && stream.buffer.held() == 0 {
             self.close_send(chunk.id);
+        } else if stream.fin == Fin::Pending && self.sender.strict {
+            self.schedule(chunk.id);
         }
         self.on_freed(freed);
     }
