@@ -450,7 +450,9 @@ impl Connection {
         }
         self.discard_level(Space::Initial);
         self.discard_level(Space::Handshake);
-        self.try_preferred_address(now);
+        if self.pending.rebind.is_none() {
+            self.try_preferred_address(now);
+        }
         self.offer_migration();
     }
 

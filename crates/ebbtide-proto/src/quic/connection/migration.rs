@@ -34,7 +34,8 @@ impl Connection {
         Err(MigrateError::NotReady)
     }
 
-    /// Moves a client to another local address at once, because the old one is gone.
+    /// Moves a client to another local address without probing it first. During the handshake, when
+    /// addresses must not change (§9), the move waits until that is confirmed.
     pub fn rebind(&mut self, now: Instant, local: SocketAddr) {
         let addresses = Addresses {
             local,
@@ -43,8 +44,8 @@ impl Connection {
         if self.side == Side::Server || addresses == self.addresses() {
             return;
         }
-        if !self.handshake.complete {
-            self.path.route.addresses = addresses;
+        if !self.handshake.confirmed {
+            self.pending.rebind = Some(local);
             return;
         }
         // With no spare ID, going on under the old one beats falling silent.

@@ -95,6 +95,8 @@ struct Pending {
     /// Whether streams go before datagrams in the next packet, so that neither starves the other.
     streams_first: bool,
     migration: bool,
+    /// The local address to move to once the handshake is confirmed.
+    rebind: Option<SocketAddr>,
 }
 
 /// What an endpoint gives each of its connections.

@@ -81,6 +81,9 @@ impl Connection {
         if self.streams.holds_blocks() {
             self.clock.schedule_trim(now);
         }
+        if let Some(local) = self.pending.rebind.take_if(|_| self.handshake.confirmed) {
+            self.rebind(now, local);
+        }
         if !self.path.alternates.is_empty() {
             self.move_if_validated(now);
         }
