@@ -1,0 +1,361 @@
+//! The command line. Scripts rely on every name here.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::error::ErrorKind;
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, ValueHint};
+
+use crate::client::Url;
+use crate::error::Error;
+use crate::tls::Pin;
+use crate::units::{parse_seconds, parse_size};
+
+/// Serve, fetch and upload files over QUIC, and measure goodput
+#[derive(Parser)]
+#[command(name = "ebbtide", version, propagate_version = true)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) output: OutputArgs,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Serve a folder over HTTP/3, and over HTTP/2 and 1.1 on the same port
+    Serve(ServeArgs),
+    /// Download files or folders, resuming where an earlier run stopped
+    Get(GetArgs),
+    /// Upload a file or a folder's contents, resuming where an earlier run stopped
+    Put(PutArgs),
+    /// Measure goodput; with no address, compare the transports on loopback
+    Perf(PerfArgs),
+    /// Make a self-signed certificate and its key, and print the pin
+    Cert(CertArgs),
+    /// Append a random token to a file that only its owner can read, and print it
+    Token {
+        /// The token file; made if it is missing
+        file: PathBuf,
+    },
+    /// Print a shell's completion script
+    Completions {
+        /// The shell to complete for
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct ServeArgs {
+    /// The folder to serve; without one, no files are served
+    #[arg(value_hint = ValueHint::DirPath)]
+    pub(crate) dir: Option<PathBuf>,
+    /// Accept uploads (PUT); needs --token-file or --client-ca
+    #[arg(long, requires = "dir")]
+    pub(crate) upload: bool,
+    /// Accept 0-RTT requests; uploads still wait for the handshake
+    #[arg(long)]
+    pub(crate) early_data: bool,
+    #[command(flatten)]
+    pub(crate) server: ServerArgs,
+    #[command(flatten)]
+    pub(crate) common: CommonArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct GetArgs {
+    /// What to download, such as https://example.com:4433/file
+    #[arg(required = true, value_name = "URL", value_hint = ValueHint::Url)]
+    pub(crate) urls: Vec<Url>,
+    /// The file or folder to write, or - for stdout [default: the URL's last segment]
+    #[arg(short, long, value_name = "PATH")]
+    pub(crate) output: Option<PathBuf>,
+    /// Download a folder, skipping files whose size and time match
+    #[arg(short, long)]
+    pub(crate) recursive: bool,
+    /// Replace existing files
+    #[arg(short, long)]
+    pub(crate) force: bool,
+    #[command(flatten)]
+    pub(crate) client: ClientArgs,
+    #[command(flatten)]
+    pub(crate) common: CommonArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct PutArgs {
+    /// The file to upload, or with -r the folder
+    pub(crate) path: PathBuf,
+    /// Where to put it; after a final /, a file keeps its name
+    #[arg(value_hint = ValueHint::Url)]
+    pub(crate) url: Url,
+    /// Upload a folder's contents, skipping files whose size and time match
+    #[arg(short, long)]
+    pub(crate) recursive: bool,
+    /// Replace existing files
+    #[arg(short, long)]
+    pub(crate) force: bool,
+    #[command(flatten)]
+    pub(crate) client: ClientArgs,
+    #[command(flatten)]
+    pub(crate) common: CommonArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct PerfArgs {
+    /// A server that speaks the perf protocol
+    #[arg(value_name = "HOST:PORT")]
+    pub(crate) address: Option<Url>,
+    /// Run the server
+    #[arg(long, conflicts_with_all = ["address", "down", "up", "streams", "time", "ClientArgs"])]
+    pub(crate) serve: bool,
+    /// Bytes to download over all streams, such as 500, 10k, 2MB or 2GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(crate) down: Option<u64>,
+    /// Bytes to upload over all streams
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(crate) up: Option<u64>,
+    /// Streams to share the bytes among
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    pub(crate) streams: u32,
+    /// Stop after this long [default: without a size, download for a few seconds]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    pub(crate) time: Option<Duration>,
+    #[command(flatten)]
+    pub(crate) server: ServerArgs,
+    #[command(flatten)]
+    pub(crate) client: ClientArgs,
+    #[command(flatten)]
+    pub(crate) common: CommonArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct CertArgs {
+    /// The kind of key
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_enum,
+        ignore_case = true,
+        default_value_t
+    )]
+    pub(crate) algorithm: KeyAlgorithm,
+    /// A host name or address to certify; repeatable [default: localhost, 127.0.0.1 and ::1]
+    #[arg(long, value_name = "HOST")]
+    pub(crate) name: Vec<String>,
+    /// Where to write the certificate
+    #[arg(long, value_name = "FILE", default_value = "cert.pem")]
+    pub(crate) cert: PathBuf,
+    /// Where to write the key; may be the certificate's file
+    #[arg(long, value_name = "FILE", default_value = "key.pem")]
+    pub(crate) key: PathBuf,
+    /// Replace existing files
+    #[arg(short, long)]
+    pub(crate) force: bool,
+}
+
+#[derive(Args, PartialEq, Default)]
+#[command(next_help_heading = "Server options")]
+pub(crate) struct ServerArgs {
+    /// Where to listen; repeatable, and port 0 picks one [default: 127.0.0.1:4433]
+    #[arg(long, value_name = "ADDR:PORT", value_parser = parse_listen)]
+    pub(crate) listen: Vec<SocketAddr>,
+    /// Require a client certificate that one of these certificates is, or has signed
+    #[arg(long, value_name = "FILE")]
+    pub(crate) client_ca: Option<PathBuf>,
+    /// Listen beyond loopback although nobody needs credentials
+    #[arg(long)]
+    pub(crate) public: bool,
+}
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Client options")]
+pub(crate) struct ClientArgs {
+    /// Trust the server with this public key, as it printed at start-up; repeatable
+    #[arg(long, conflicts_with_all = ["cacert", "insecure"])]
+    pub(crate) pin: Vec<Pin>,
+    /// Trust these certificates in place of the system's roots
+    #[arg(long, value_name = "FILE", conflicts_with = "insecure")]
+    pub(crate) cacert: Option<PathBuf>,
+    /// Trust any server, so that anyone on the path can read and alter the transfer
+    #[arg(long)]
+    pub(crate) insecure: bool,
+    /// The transport to use, or else fail
+    #[arg(long, value_name = "NAME", value_enum, default_value_t)]
+    pub(crate) transport: TransportChoice,
+    /// Give up after this long without a connection or progress; 0 never does [default: 10 s to
+    /// connect, 10 minutes once under way]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    pub(crate) timeout: Option<Duration>,
+}
+
+/// Flags that servers and clients share.
+#[derive(Args, Clone, Default)]
+#[command(about = None, long_about = None, next_help_heading = "Connection options")]
+pub(crate) struct CommonArgs {
+    /// This end's certificate and chain [default: a server keeps a self-signed one]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) cert: Option<PathBuf>,
+    /// The certificate's private key, unless it is in the same file
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    pub(crate) key: Option<PathBuf>,
+    /// Tokens, one per line: a server accepts any of them, and a client sends the first
+    #[arg(long, value_name = "FILE")]
+    pub(crate) token_file: Option<PathBuf>,
+    /// The cipher that a client insists on, or that a server picks whenever it is offered
+    #[arg(long, value_name = "NAME", value_enum)]
+    pub(crate) cipher: Option<CipherChoice>,
+    /// The library that encrypts QUIC packets
+    #[arg(long, value_name = "NAME", value_enum, default_value_t)]
+    pub(crate) crypto_backend: BackendChoice,
+    /// The congestion controller for what this end sends
+    #[arg(long, value_name = "NAME", value_enum, default_value_t)]
+    pub(crate) cc: CongestionChoice,
+    /// The largest UDP payload that path MTU discovery may reach
+    #[arg(long, value_name = "BYTES", value_parser = parse_udp_payload)]
+    pub(crate) max_udp_payload: Option<u16>,
+    /// Write a qlog trace of each connection into this folder [default: $QLOGDIR]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub(crate) qlog: Option<PathBuf>,
+}
+
+#[derive(Args, Clone, Copy, Default)]
+#[command(next_help_heading = "Output options")]
+pub(crate) struct OutputArgs {
+    /// Print one JSON object on stdout
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+    /// Say more: each request and file, and if repeated the library's log
+    #[arg(short, long, global = true, action = ArgAction::Count, conflicts_with = "quiet")]
+    pub(crate) verbose: u8,
+    /// Print only results and errors
+    #[arg(short, long, global = true)]
+    pub(crate) quiet: bool,
+}
+
+impl OutputArgs {
+    /// What a command line that could not be parsed seems to ask for.
+    pub(crate) fn guess() -> Self {
+        let json = std::env::args_os()
+            .take_while(|arg| arg != "--")
+            .any(|arg| arg == "--json");
+        Self {
+            json,
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub(crate) enum TransportChoice {
+    /// VReverso, else standard QUIC, else HTTP over TCP
+    #[default]
+    Auto,
+    /// QUIC VReverso
+    Reverso,
+    /// QUIC version 1
+    V1,
+    /// QUIC version 2
+    V2,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum CipherChoice {
+    Aes128,
+    Aes256,
+    Chacha20,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub(crate) enum BackendChoice {
+    #[default]
+    Auto,
+    AwsLc,
+    Ring,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub(crate) enum CongestionChoice {
+    #[default]
+    Cubic,
+    Bbr,
+    Reno,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub(crate) enum KeyAlgorithm {
+    #[default]
+    #[value(aliases = ["ecdsa", "p256"])]
+    EcdsaP256,
+    #[value(alias = "p384")]
+    EcdsaP384,
+    #[value(alias = "p521")]
+    EcdsaP521,
+    Ed25519,
+    #[value(name = "rsa-2048", aliases = ["rsa", "rsa2048"])]
+    Rsa2048,
+    #[value(name = "rsa-3072", alias = "rsa3072")]
+    Rsa3072,
+    #[value(name = "rsa-4096", alias = "rsa4096")]
+    Rsa4096,
+}
+
+/// The name by which the command line knows `value`.
+pub(crate) fn name_of(value: impl ValueEnum) -> String {
+    value
+        .to_possible_value()
+        .map(|value| value.get_name().to_owned())
+        .unwrap_or_default()
+}
+
+fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = match text.strip_prefix("localhost:") {
+        Some(port) => format!("127.0.0.1:{port}").parse(),
+        None => text.parse(),
+    };
+    address.map_err(|_| "expected an address and a port, such as 0.0.0.0:4433 or [::1]:4433")
+}
+
+fn parse_udp_payload(text: &str) -> Result<u16, &'static str> {
+    // RFC 9000, section 18.2.
+    u16::try_from(parse_size(text)?)
+        .ok()
+        .filter(|bytes| (1200..=65527).contains(bytes))
+        .ok_or("QUIC allows 1200 to 65527 bytes")
+}
+
+pub(crate) fn asks_for_help(error: &clap::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::DisplayHelp
+            | ErrorKind::DisplayVersion
+            | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+    )
+}
+
+/// Folds clap's paragraphs into the one line that every failure gets.
+pub(crate) fn usage_error(error: &clap::Error) -> Error {
+    let text = error.render().to_string();
+    let parts: Vec<String> = text
+        .split("\n\n")
+        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"))
+        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect();
+    let cause = parts.join("; ");
+    Error::usage(format!(
+        "{}; see --help",
+        cause.trim_start_matches("error: ")
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,299 @@
+//! Runs many transfers at once within a budget, and keeps the record of how each ended.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::path::Path;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use serde::Serialize;
+
+use super::Url;
+use super::report::Report;
+use super::session::Session;
+use crate::args::{ClientArgs, CommonArgs};
+use crate::error::{Error, Kind, Result};
+use crate::files::{self, Replace};
+use crate::protocol::{Entry, EntryKind};
+use crate::signals::Stop;
+use crate::{console, limits, units};
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Status {
+    Downloaded,
+    Uploaded,
+    Resumed,
+    /// The other side has a file of the same size and time.
+    Skipped,
+    /// Neither a file nor a folder that can be copied.
+    Ignored,
+    Differs,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Record {
+    url: String,
+    path: String,
+    bytes: u64,
+    status: Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Error>,
+}
+
+pub(super) trait Job: Sized {
+    fn load(&self) -> Load;
+}
+
+/// How much of the budget a job takes while it runs.
+pub(super) enum Load {
+    /// Goes first, so that the queue of files never runs dry while a listing is on its way.
+    Folder,
+    File(Option<u64>),
+}
+
+pub(super) struct Batch {
+    pub(super) session: Session,
+    pub(super) replace: Replace,
+    records: RefCell<Vec<Record>>,
+    /// A failure has shown that the jobs still waiting would fail too.
+    halted: Cell<bool>,
+    /// What the smallest file counts, which sets how many are open at once.
+    least_weight: u64,
+}
+
+impl Batch {
+    pub(super) fn new(client: &ClientArgs, common: &CommonArgs, force: bool) -> Result<Self> {
+        // Each file takes up to three descriptors.
+        let files = (files::raise_open_limit() / 4).clamp(1, limits::FILES_IN_FLIGHT);
+        Ok(Self {
+            session: Session::new(client, common)?,
+            replace: Replace::if_forced(force),
+            records: RefCell::default(),
+            halted: Cell::new(false),
+            least_weight: limits::BYTES_IN_FLIGHT / files,
+        })
+    }
+
+    /// Runs `jobs`, and the further jobs that each of them returns.
+    pub(super) async fn run<J: Job>(
+        &self,
+        jobs: Vec<J>,
+        work: impl AsyncFn(J) -> Vec<J>,
+    ) -> Result<()> {
+        let (work, mut found) = (&work, jobs.len());
+        let (mut waiting, mut running, mut load) =
+            (VecDeque::from(jobs), FuturesUnordered::new(), 0);
+        loop {
+            while load < limits::BYTES_IN_FLIGHT
+                && !self.halted.get()
+                && let Some(job) = waiting.pop_front()
+            {
+                let weight = self.least_weight.max(match job.load() {
+                    Load::Folder => limits::LISTING_WEIGHT,
+                    Load::File(size) => size.unwrap_or(u64::MAX).min(limits::LARGE_FILE),
+                });
+                load += weight;
+                running.push(async move { (work(job).await, weight) });
+            }
+            let Some((further, weight)) = running.next().await else {
+                return Ok(());
+            };
+            load -= weight;
+            found += further.len();
+            if found > limits::TREE_ENTRIES {
+                let message = format!(
+                    "the tree has over {} entries; copy it in parts",
+                    limits::TREE_ENTRIES
+                );
+                return Err(Error::new(Kind::Protocol, message));
+            }
+            for job in further {
+                match job.load() {
+                    Load::Folder => waiting.push_front(job),
+                    Load::File(_) => waiting.push_back(job),
+                }
+            }
+        }
+    }
+
+    /// Decides about an entry of a tree, given what the other side has under its name. Returns
+    /// whether to copy it, and records why not.
+    pub(super) fn needs_copy(
+        &self,
+        url: &Url,
+        path: &Path,
+        original: &Entry,
+        copy: Option<&Entry>,
+    ) -> bool {
+        let outcome = match (original.kind, copy) {
+            // It could lead back up the tree, and so never end.
+            (EntryKind::Folder, _) if original.link => {
+                self.ignore(url, path, "a link to a folder");
+                return false;
+            }
+            (EntryKind::Folder, _) | (_, None) => return true,
+            (_, Some(copy)) if copy.is_copy_of(original) => Ok(Status::Skipped),
+            _ if self.replace == Replace::Allowed => return true,
+            _ => Err(Error::new(
+                Kind::Exists,
+                format!(
+                    "{} differs from {url} in size or time; add --force to replace the copy",
+                    path.display()
+                ),
+            )),
+        };
+        self.record(url, path, 0, outcome);
+        false
+    }
+
+    pub(super) fn ignore(&self, url: &Url, path: &Path, what: &str) {
+        console::warn(format_args!(
+            "leaving out {}, which is {what}",
+            path.display()
+        ));
+        self.record(url, path, 0, Ok(Status::Ignored));
+    }
+
+    pub(super) fn record(&self, url: &Url, path: &Path, bytes: u64, outcome: Result<Status>) {
+        let status = match &outcome {
+            Ok(status) => *status,
+            Err(error) if error.kind == Kind::Exists => Status::Differs,
+            Err(error) => {
+                self.halted
+                    .set(self.halted.get() || matches!(error.kind, Kind::DiskFull | Kind::Timeout));
+                Status::Failed
+            }
+        };
+        if console::is_verbose() {
+            let word = serde_json::json!(status);
+            console::detail(format_args!(
+                "{} {}",
+                word.as_str().unwrap_or_default(),
+                path.display()
+            ));
+        }
+        let (url, path) = (url.to_string(), path.to_string_lossy().into_owned());
+        self.records.borrow_mut().push(Record {
+            url,
+            path,
+            bytes,
+            status,
+            error: outcome.err(),
+        });
+    }
+
+    /// Runs the whole command until it ends or is interrupted, and reports.
+    pub(super) async fn conclude(&self, command: impl Future<Output = Result<()>>) -> Result<()> {
+        #[derive(Serialize)]
+        struct Answer<'a> {
+            #[serde(flatten)]
+            report: &'a Report,
+            files: &'a [Record],
+        }
+
+        let mut stop = Stop::listen()?;
+        let outcome = tokio::select! {
+            outcome = command => outcome,
+            () = stop.requested() => Err(Error::interrupted()),
+        };
+        let files = self.records.take();
+        self.session.progress.hide();
+        let failure = outcome.err().or_else(|| verdict(&files));
+        let report = Report::new(&self.session.progress, self.session.usage(), failure);
+        self.session.close().await;
+        console::json(&Answer {
+            report: &report,
+            files: &files,
+        })?;
+        if let Some(error) = report.error {
+            return Err(error);
+        }
+        console::note(format_args!("{}, {}", tally(&files), report.summary()));
+        Ok(())
+    }
+}
+
+/// One cause is the command's error. Several are each printed, and then summed up.
+fn verdict(records: &[Record]) -> Option<Error> {
+    let errors: Vec<&Error> = records
+        .iter()
+        .filter_map(|record| record.error.as_ref())
+        .collect();
+    let first = *errors.first()?;
+    if errors.iter().all(|error| error.message == first.message) {
+        return Some(first.clone());
+    }
+    errors
+        .iter()
+        .take(limits::FAILURES_SHOWN)
+        .for_each(|error| console::error(error));
+    let remedy = match errors.iter().all(|error| error.kind == Kind::Exists) {
+        true => "add --force to replace what differs",
+        false => "run this again once the causes are fixed",
+    };
+    let message = format!(
+        "{} of {} files were not copied; {remedy}",
+        errors.len(),
+        records.len()
+    );
+    Some(Error::new(first.kind, message))
+}
+
+/// `3 files (1 resumed, 1 up to date)`.
+fn tally(records: &[Record]) -> String {
+    let notable = [
+        (Status::Resumed, "resumed"),
+        (Status::Skipped, "up to date"),
+        (Status::Ignored, "left out"),
+    ];
+    let remarks: Vec<String> = notable
+        .into_iter()
+        .map(|(status, word)| {
+            (
+                records
+                    .iter()
+                    .filter(|record| record.status == status)
+                    .count(),
+                word,
+            )
+        })
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, word)| format!("{count} {word}"))
+        .collect();
+    let files = units::count(records.len(), "file");
+    if remarks.is_empty() {
+        files
+    } else {
+        format!("{files} ({})", remarks.join(", "))
+    }
+}
+
+/// Counts the times that a file had to be begun again, which must not go on for ever.
+#[derive(Default)]
+pub(super) struct Setbacks {
+    last_start: Option<(u64, u64)>,
+    count: u32,
+}
+
+impl Setbacks {
+    /// An attempt starts at `offset`, after earlier ones have `moved` that many bytes.
+    pub(super) fn check(
+        &mut self,
+        what: impl std::fmt::Display,
+        offset: u64,
+        moved: u64,
+    ) -> Result<()> {
+        let before = self.last_start.replace((offset, moved));
+        let wasted =
+            before.is_some_and(|(start, then)| offset == 0 && moved > then || offset < start);
+        self.count += u32::from(wasted);
+        if self.count < limits::ATTEMPTS {
+            return Ok(());
+        }
+        let message =
+            format!("{what} keeps changing or breaking off; run this again once it is at rest");
+        Err(Error::new(Kind::Changed, message))
+    }
+}

@@ -1,0 +1,279 @@
+//! Reaches a server over the carrier that `--transport` allows.
+//!
+//! A new carrier joins here, as one more contender in [`Dialer::race`].
+
+use std::cell::{OnceCell, RefCell};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ebbtide::{ClientConfig, Connection, Endpoint, VarInt, Version};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Origin;
+use super::fault::Fault;
+use super::link::Link;
+use super::tcp;
+use crate::args::{CipherChoice, ClientArgs, CommonArgs, TransportChoice};
+use crate::error::{Error, Kind, Result};
+use crate::token::Token;
+use crate::{console, limits, tls, transport};
+
+/// How long the user is willing to wait. `None` is for ever.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience {
+    pub(crate) first_connection: Option<Duration>,
+    pub(crate) stall: Option<Duration>,
+}
+
+impl Patience {
+    fn new(chosen: Option<Duration>) -> Self {
+        let or = |default| Some(chosen.unwrap_or(default)).filter(|limit| !limit.is_zero());
+        Self {
+            first_connection: or(limits::CONNECT_TIMEOUT),
+            stall: or(limits::STALL_TIMEOUT),
+        }
+    }
+
+    /// Short enough that a dead connection is replaced before the transfer is given up.
+    fn idle_timeout(self) -> Duration {
+        let third = self.stall.map_or(Duration::MAX, |stall| stall / 3);
+        third.clamp(limits::MIN_IDLE_TIMEOUT, limits::CLIENT_IDLE_TIMEOUT)
+    }
+}
+
+pub(crate) struct Dialer {
+    pub(crate) patience: Patience,
+    pub(crate) token: Option<Token>,
+    cipher: Option<CipherChoice>,
+    quic: ClientConfig,
+    /// Present if HTTP over TCP is an acceptable last resort.
+    tcp: Option<tcp::Connector>,
+    /// One for IPv4 and one for IPv6, each made when first needed.
+    endpoints: [OnceCell<Endpoint>; 2],
+    /// Why TCP has not connected either, for the message if nothing does.
+    tcp_trouble: RefCell<Option<String>>,
+}
+
+impl Dialer {
+    pub(crate) fn new(client: &ClientArgs, common: &CommonArgs, alpn: &[u8]) -> Result<Self> {
+        if client.insecure && common.token_file.is_some() {
+            return Err(Error::usage(
+                "--insecure would give the token to whoever answers; use --pin or --cacert instead",
+            ));
+        }
+        let token = common.token_file.as_deref().map(Token::load).transpose()?;
+        let patience = Patience::new(client.timeout);
+        let idle = patience.idle_timeout();
+        let tls = tls::client_config(client, common)?;
+        let mut settings = transport::config(common)?;
+        settings
+            .max_idle_timeout(Some(idle))
+            .keep_alive_interval(Some(idle / 4));
+        settings.handshake_timeout(Some(limits::CONNECT_TIMEOUT));
+
+        let mut quic = ClientConfig::new(Arc::new(tls.clone())).map_err(transport::refused)?;
+        quic.alpn(&[alpn]).transport_config(Arc::new(settings));
+        quic.versions(match client.transport {
+            TransportChoice::Auto => &[Version::Reverso, Version::V1, Version::V2],
+            TransportChoice::Reverso => &[Version::Reverso],
+            TransportChoice::V1 => &[Version::V1],
+            TransportChoice::V2 => &[Version::V2],
+        });
+        let may_fall_back = client.transport == TransportChoice::Auto && alpn == ebbtide_h3::ALPN;
+        let tcp = may_fall_back.then(|| tcp::Connector::new(tls, common.cipher, idle));
+        Ok(Self {
+            patience,
+            token,
+            cipher: common.cipher,
+            quic,
+            tcp,
+            endpoints: Default::default(),
+            tcp_trouble: RefCell::default(),
+        })
+    }
+
+    /// Repeats `attempt` on the server's addresses for as long as a first connection may take.
+    pub(crate) async fn first<T>(
+        &self,
+        server: &Origin,
+        attempt: impl AsyncFn(&[SocketAddr]) -> Result<T, Fault>,
+    ) -> Result<T> {
+        let attempts = async {
+            let addresses = resolve(server).await?;
+            loop {
+                let started = Instant::now();
+                match attempt(&addresses).await {
+                    // Only silence is worth waiting out; a refusal would come again.
+                    Err(Fault::Lost(_)) if started.elapsed() >= limits::MIN_IDLE_TIMEOUT => {}
+                    outcome => return outcome.map_err(Fault::into_error),
+                }
+            }
+        };
+        let Some(limit) = self.patience.first_connection else {
+            return attempts.await;
+        };
+        timeout(limit, attempts).await.unwrap_or_else(|_| {
+            let tcp = self
+                .tcp_trouble
+                .take()
+                .map(|cause| format!(" (and over TCP: {cause})"));
+            let message = format!(
+                "the connection to {server} timed out after {} s{}; check the address, that the \
+                 server is running, and that UDP gets through",
+                limit.as_secs_f64(),
+                tcp.unwrap_or_default(),
+            );
+            Err(Error::new(Kind::Connect, message))
+        })
+    }
+
+    /// One attempt at HTTP, over QUIC if that works and else over TCP.
+    pub(super) async fn race(
+        &self,
+        server: &Origin,
+        addresses: &[SocketAddr],
+    ) -> Result<Link, Fault> {
+        let mut quic = pin!(self.quic(server, addresses));
+        let Some(connector) = &self.tcp else {
+            return quic.await.map(Link::over_quic);
+        };
+        let (over_tcp, took) = tokio::select! {
+            biased;
+            outcome = &mut quic => return match outcome {
+                // Something else may hold the UDP port.
+                Err(Fault::Final(error)) if error.kind == Kind::Connect => {
+                    connector.connect(server, addresses).await.map(Link::Tcp).map_err(|_| error.into())
+                }
+                outcome => outcome.map(Link::over_quic),
+            },
+            answer = self.await_tcp(connector, server, addresses) => answer,
+        };
+        // The server is up, so QUIC is worth a fresh try: its first packet may have been lost, or
+        // sent while the server was still starting.
+        tokio::select! {
+            Ok(connection) = quic => Ok(Link::over_quic(connection)),
+            Ok(connection) = self.quic(server, addresses) => Ok(Link::over_quic(connection)),
+            () = sleep(took.max(limits::QUIC_SECOND_CHANCE)) => over_tcp.map(Link::Tcp),
+        }
+    }
+
+    /// Knocks until something answers over TCP, and says how long the handshake took.
+    async fn await_tcp(
+        &self,
+        connector: &tcp::Connector,
+        server: &Origin,
+        addresses: &[SocketAddr],
+    ) -> (Result<tcp::Link, Fault>, Duration) {
+        loop {
+            sleep(limits::QUIC_HEAD_START).await;
+            let started = Instant::now();
+            match tcp::open(addresses).await {
+                Ok(stream) => {
+                    let rtt = started.elapsed();
+                    return (
+                        connector.secure(server, stream, rtt).await,
+                        started.elapsed(),
+                    );
+                }
+                Err(error) => *self.tcp_trouble.borrow_mut() = Some(error.to_string()),
+            }
+        }
+    }
+
+    /// One attempt at QUIC.
+    pub(crate) async fn quic(
+        &self,
+        server: &Origin,
+        addresses: &[SocketAddr],
+    ) -> Result<Connection, Fault> {
+        let unusable = |error: &dyn std::fmt::Display| {
+            let message =
+                format!("cannot connect to {server}: {error}; check the address and the network");
+            Fault::Lost(Error::new(Kind::Connect, message))
+        };
+        let mut attempts = staggered(addresses, |address| async move {
+            let endpoint = self.endpoint(address).map_err(|error| unusable(&error))?;
+            let connecting = endpoint.connect_with(self.quic.clone(), address, &server.host);
+            let connection = connecting.map_err(|error| unusable(&error))?.await;
+            connection.map_err(|error| Fault::of_quic(server, &error))
+        });
+        let mut last = unusable(&"it has no address");
+        while let Some(outcome) = attempts.next().await {
+            match outcome {
+                Err(fault @ Fault::Lost(_)) => last = fault,
+                Ok(connection) => {
+                    let cipher = connection
+                        .handshake_info()
+                        .map(|info| info.cipher.to_string());
+                    tls::check_cipher(&server.to_string(), self.cipher, cipher.as_deref())?;
+                    let (version, address) = (connection.version(), connection.remote_address());
+                    console::detail(format_args!("connected to {address} over {version}"));
+                    return Ok(connection);
+                }
+                Err(fault) => return Err(fault),
+            }
+        }
+        Err(last)
+    }
+
+    pub(crate) async fn close(&self, code: VarInt) {
+        for endpoint in self.endpoints.iter().filter_map(OnceCell::get) {
+            transport::close(endpoint, code).await;
+        }
+    }
+
+    fn endpoint(&self, remote: SocketAddr) -> std::io::Result<&Endpoint> {
+        let (slot, local) = match remote {
+            SocketAddr::V4(_) => (&self.endpoints[0], (Ipv4Addr::UNSPECIFIED, 0).into()),
+            SocketAddr::V6(_) => (&self.endpoints[1], (Ipv6Addr::UNSPECIFIED, 0).into()),
+        };
+        match slot.get() {
+            Some(endpoint) => Ok(endpoint),
+            None => Endpoint::client(local).map(|endpoint| slot.get_or_init(|| endpoint)),
+        }
+    }
+}
+
+/// The server's addresses, with the families taking turns (RFC 8305, section 4).
+pub(super) async fn resolve(server: &Origin) -> Result<Vec<SocketAddr>> {
+    let found = tokio::net::lookup_host((server.host.as_str(), server.port))
+        .await
+        .map_err(|error| {
+            let message = format!(
+                "cannot look up {}: {error}; check the host name",
+                server.host
+            );
+            Error::new(Kind::Connect, message)
+        })?;
+    let mut seen = [0, 0];
+    let mut ranked: Vec<_> = found
+        .map(|address| {
+            let turn = &mut seen[usize::from(address.is_ipv6())];
+            *turn += 1;
+            (*turn, address)
+        })
+        .collect();
+    ranked.sort_by_key(|(turn, _)| *turn);
+    Ok(ranked.into_iter().map(|(_, address)| address).collect())
+}
+
+/// Starts an attempt on each address in turn, without waiting for the one before to fail.
+pub(super) fn staggered<F: Future>(
+    addresses: &[SocketAddr],
+    attempt: impl Fn(SocketAddr) -> F,
+) -> FuturesUnordered<impl Future<Output = F::Output>> {
+    let delayed = |(address, turn): (&SocketAddr, u32)| {
+        let attempt = attempt(*address);
+        async move {
+            if turn > 0 {
+                sleep(limits::NEXT_ADDRESS_DELAY * turn).await;
+            }
+            attempt.await
+        }
+    };
+    addresses.iter().zip(0..).map(delayed).collect()
+}

@@ -1,0 +1,18 @@
+//! The client side: reaching a server, and moving files until they are done.
+
+mod batch;
+pub(crate) mod dial;
+mod download;
+pub(crate) mod fault;
+pub(crate) mod get;
+mod link;
+pub(crate) mod progress;
+pub(crate) mod put;
+mod reply;
+pub(crate) mod report;
+mod session;
+mod tcp;
+mod upload;
+mod url;
+
+pub(crate) use self::url::{Origin, Url};

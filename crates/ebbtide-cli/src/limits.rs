@@ -1,0 +1,121 @@
+//! Every bound of the tool, each with its reason.
+
+use std::time::Duration;
+
+const KIB: usize = 1024;
+const MIB: usize = 1024 * KIB;
+
+// Connecting and retrying.
+
+/// A server that has not answered by now is more likely absent than slow.
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a transfer goes on trying without progress: enough for a server to reboot.
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(600);
+/// Silence after which a client gives a connection up and makes another. Resuming is cheap, and a
+/// server that was killed says nothing.
+pub(crate) const CLIENT_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The least that a short `--timeout` cuts the above to: a few round trips of a slow path.
+pub(crate) const MIN_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The wait before trying a name's next address (RFC 8305, section 5).
+pub(crate) const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
+/// QUIC's head start over TCP: most paths finish a handshake in it, and then see no TCP at all.
+pub(crate) const QUIC_HEAD_START: Duration = Duration::from_millis(300);
+/// The least that a second QUIC handshake is given once TCP has connected. One lost packet should
+/// not put a whole transfer on the slower carrier.
+pub(crate) const QUIC_SECOND_CHANCE: Duration = Duration::from_millis(500);
+/// The first pause between attempts, which then doubles.
+pub(crate) const MIN_BACKOFF: Duration = Duration::from_millis(50);
+/// The longest pause between attempts, and so the longest that a server's return goes unnoticed.
+pub(crate) const MAX_BACKOFF: Duration = Duration::from_secs(2);
+/// Attempts at a request that a reachable server keeps breaking off, and fresh starts of a file
+/// that keeps changing. Waiting cures neither.
+pub(crate) const ATTEMPTS: u32 = 5;
+/// More than an honest chain of redirects has.
+pub(crate) const REDIRECTS: usize = 10;
+/// Bytes per second at which even a slow server hashes or syncs a file; that wait is no stall.
+pub(crate) const SLOW_DISK_RATE: u64 = 10 * MIB as u64;
+/// How long saying goodbye may delay the exit.
+pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+// Many files at once.
+
+/// The bytes that the files in flight may add up to. Many small files then share each round trip,
+/// while a few large ones are enough to fill the path.
+pub(crate) const BYTES_IN_FLIGHT: u64 = 32 * MIB as u64;
+/// The most files in flight, where the process may open that many.
+pub(crate) const FILES_IN_FLIGHT: u64 = 512;
+/// The most that one file counts toward [`BYTES_IN_FLIGHT`], and so what one of unknown size does.
+pub(crate) const LARGE_FILE: u64 = 4 * MIB as u64;
+/// What a request for a listing counts toward [`BYTES_IN_FLIGHT`].
+pub(crate) const LISTING_WEIGHT: u64 = 256 * KIB as u64;
+/// Room for the listing of a folder with a million entries.
+pub(crate) const LISTING_BYTES: usize = 128 * MIB;
+/// Stops a server that invents folders inside folders without end.
+pub(crate) const TREE_DEPTH: usize = 256;
+/// Stops a server that invents entries without end, since each is remembered for the report.
+pub(crate) const TREE_ENTRIES: usize = 10_000_000;
+/// HTTP/1.1 carries one request at a time; browsers open this many connections.
+pub(crate) const HTTP1_CONNECTIONS: usize = 6;
+/// What is read of an error response, for the reason in it.
+pub(crate) const REASON_BYTES: usize = 200;
+/// Failures beyond these appear only in the JSON report, lest they scroll the summary away.
+pub(crate) const FAILURES_SHOWN: usize = 20;
+
+// Files.
+
+/// One read of a file being sent: small enough to stay in the CPU's cache until it is encrypted.
+pub(crate) const READ_CHUNK: usize = 128 * KIB;
+/// Read buffers kept for reuse; a fresh one must be zeroed and faulted in.
+pub(crate) const POOLED_CHUNKS: usize = 128;
+/// Received bytes that may wait for the disk, per file. Flow control holds back the rest.
+pub(crate) const WRITE_QUEUE: usize = MIB;
+/// Up to this size, fetching a file again is cheaper than recording how to resume it.
+pub(crate) const UNRESUMED_BYTES: u64 = 64 * KIB as u64;
+/// Bytes hashed per visit to a disk thread, so that an unwanted digest stops soon.
+pub(crate) const DIGEST_STEP: u64 = 16 * MIB as u64;
+/// Threads for file operations that block.
+pub(crate) const DISK_THREADS: usize = 32;
+/// The longest file name on common file systems.
+pub(crate) const NAME_BYTES: usize = 255;
+/// Far beyond any bundle of certificates or tokens; catches a flag that names the wrong file.
+pub(crate) const CREDENTIAL_FILE_BYTES: u64 = 16 * MIB as u64;
+/// Keeps a token well inside every server's limit on header fields.
+pub(crate) const TOKEN_BYTES: usize = 4 * KIB;
+
+// Serving.
+
+/// Requests per connection: room for [`FILES_IN_FLIGHT`] while credit for more is on its way.
+pub(crate) const REQUESTS_PER_CONNECTION: u32 = 1024;
+/// Open TCP connections; later ones wait in the kernel's queue.
+pub(crate) const TCP_CONNECTIONS: usize = 1024;
+/// The kernel's queue of TCP connections.
+pub(crate) const TCP_BACKLOG: i32 = 1024;
+/// A TCP connection with no new request for this long is closed once its responses are done.
+pub(crate) const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// HTTP/2's windows do not grow by themselves; this one fills 1 Gbit/s at 100 ms.
+pub(crate) const HTTP2_WINDOW: u32 = 16 * MIB as u32;
+/// HTTP/2's default of 16 KiB costs a system call for every TLS record.
+pub(crate) const HTTP2_FRAME: u32 = 256 * KIB as u32;
+/// Tries at finding a port number that is free for both UDP and TCP.
+pub(crate) const PORT_ATTEMPTS: u32 = 32;
+/// How long requests under way may take to finish after SIGINT or SIGTERM.
+pub(crate) const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often certificate, key and token files are checked for changes.
+pub(crate) const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// Files hashed at once, so that requests for digests cannot take every disk thread.
+pub(crate) const CONCURRENT_DIGESTS: usize = 4;
+/// Digests remembered, so that a client that resumes often has its file hashed once.
+pub(crate) const CACHED_DIGESTS: usize = 1024;
+/// An upload that is silent for this long gives its file up; what arrived is kept.
+pub(crate) const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a new upload waits for the one that it displaces to leave the disk.
+pub(crate) const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(10);
+
+// Measuring.
+
+/// The one buffer that `perf` sends over and over.
+pub(crate) const PERF_CHUNK: usize = 256 * KIB;
+/// How long `perf` runs against a server when given no size or time.
+pub(crate) const PERF_TIME: Duration = Duration::from_secs(5);
+/// How long a bare `perf` gives each transport; the whole table is due within 15 s.
+pub(crate) const PERF_COMPARISON_TIME: Duration = Duration::from_secs(3);

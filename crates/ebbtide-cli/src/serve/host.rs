@@ -1,0 +1,248 @@
+//! What every server of the tool does first: load credentials, listen, and say where.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::Path;
+use std::sync::Arc;
+
+use ebbtide::{Endpoint, EndpointConfig, ServerConfig, VarInt};
+use serde_json::json;
+use socket2::{Domain, Socket, Type};
+use tokio::net::TcpListener;
+
+pub(crate) use super::reload::Credentials;
+use crate::args::{CommonArgs, ServerArgs};
+use crate::error::{Error, Kind, Result};
+use crate::{console, limits, tls, transport};
+
+const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Carriers {
+    Quic,
+    QuicAndTcp,
+}
+
+pub(crate) struct Host {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) listeners: Vec<TcpListener>,
+    pub(crate) tls: rustls::ServerConfig,
+    pub(crate) credentials: Arc<Credentials>,
+    addresses: Vec<SocketAddr>,
+    /// The flags that a client needs for its credentials.
+    client_flags: String,
+}
+
+pub(crate) fn needs_credentials(server: &ServerArgs, common: &CommonArgs) -> bool {
+    common.token_file.is_some() || server.client_ca.is_some()
+}
+
+impl Host {
+    pub(crate) fn start(
+        server: &ServerArgs,
+        common: &CommonArgs,
+        carriers: Carriers,
+        configure: impl FnOnce(&mut ServerConfig),
+    ) -> Result<Self> {
+        let wanted = if server.listen.is_empty() {
+            &[DEFAULT_ADDRESS][..]
+        } else {
+            &server.listen
+        };
+        if let Some(exposed) = wanted
+            .iter()
+            .find(|address| !address.ip().to_canonical().is_loopback())
+            && !server.public
+            && !needs_credentials(server, common)
+        {
+            return Err(Error::usage(format!(
+                "listening on {exposed} would let anyone in; add --token-file (see `ebbtide token`) \
+                 or --client-ca, or --public if that is what you want"
+            )));
+        }
+        let credentials = Credentials::load_and_watch(common)?;
+        let tls = tls::server_config(
+            credentials.clone(),
+            server.client_ca.as_deref(),
+            common.cipher,
+        )?;
+        let mut config = quic_config(tls.clone(), common)?;
+        configure(&mut config);
+
+        let (mut sockets, mut listeners, mut addresses) = (Vec::new(), Vec::new(), Vec::new());
+        for address in wanted {
+            // `[::]` takes IPv4 too, unless that has a socket of its own on the port.
+            let v6_only = wanted
+                .iter()
+                .any(|other| other.is_ipv4() && other.port() == address.port());
+            let (socket, listener) = bind(*address, v6_only, carriers)
+                .map_err(|error| cannot_listen(*address, &error))?;
+            addresses.push(
+                socket
+                    .local_addr()
+                    .map_err(|error| cannot_listen(*address, &error))?,
+            );
+            sockets.push(socket);
+            listeners.extend(listener);
+        }
+        let endpoint = Endpoint::new(
+            endpoint_config(&credentials, &addresses),
+            Some(config),
+            sockets.remove(0),
+        )
+        .map_err(|error| cannot_listen(addresses[0], &error))?;
+        for (socket, address) in sockets.into_iter().zip(&addresses[1..]) {
+            endpoint
+                .add_socket(socket)
+                .map_err(|error| cannot_listen(*address, &error))?;
+        }
+
+        let mut client_flags = String::new();
+        if let Some(path) = &common.token_file {
+            client_flags += &format!(" --token-file {}", quote(path));
+        }
+        if server.client_ca.is_some() {
+            client_flags += " --cert cert.pem --key key.pem";
+        }
+        Ok(Self {
+            endpoint,
+            listeners,
+            tls,
+            credentials,
+            addresses,
+            client_flags,
+        })
+    }
+
+    /// Says where the server is, and offers `command` for an address that clients can reach.
+    pub(crate) fn announce(&self, command: impl FnOnce(SocketAddr) -> String) -> Result<()> {
+        let pin = self.credentials.pin();
+        for address in &self.addresses {
+            console::note(format_args!("listening on {address}"));
+        }
+        console::note(format_args!("pin {pin}"));
+        let outward = self
+            .addresses
+            .iter()
+            .find(|address| !address.ip().is_loopback());
+        let command = command(reachable(*outward.unwrap_or(&self.addresses[0])));
+        // Shells would take an IPv6 address's brackets for a pattern.
+        let words: Vec<String> = command
+            .split(' ')
+            .map(|word| quote(word.as_ref()))
+            .collect();
+        console::note(format_args!(
+            "ebbtide {} --pin {pin}{}",
+            words.join(" "),
+            self.client_flags
+        ));
+        console::json(&json!({ "ok": true, "listen": self.addresses, "pin": pin.to_string() }))
+    }
+
+    pub(crate) async fn close(&self, code: VarInt) {
+        transport::close(&self.endpoint, code).await;
+    }
+}
+
+pub(crate) fn quic_config(tls: rustls::ServerConfig, common: &CommonArgs) -> Result<ServerConfig> {
+    let mut transport = transport::config(common)?;
+    transport.max_concurrent_bidi_streams(limits::REQUESTS_PER_CONNECTION);
+    let mut config = ServerConfig::new(Arc::new(tls)).map_err(transport::refused)?;
+    config.transport_config(Arc::new(transport));
+    Ok(config)
+}
+
+/// A restarted server has the same secret, and so can tell its old clients at once to reconnect.
+/// Another with the same key must not, or it would hand out resets for this one's connections
+/// (RFC 9000, section 21.11); so the secret is also tied to this machine and these sockets.
+fn endpoint_config(credentials: &Credentials, addresses: &[SocketAddr]) -> EndpointConfig {
+    let mut config = EndpointConfig::default();
+    if let Ok(interfaces) = if_addrs::get_if_addrs() {
+        let machine: BTreeSet<IpAddr> = interfaces.iter().map(|interface| interface.ip()).collect();
+        config.token_secret(&credentials.derive(&format!("resets {addresses:?} {machine:?}")));
+    }
+    config
+}
+
+/// Binds UDP, and TCP on the same port number.
+fn bind(
+    address: SocketAddr,
+    v6_only: bool,
+    carriers: Carriers,
+) -> io::Result<(UdpSocket, Option<TcpListener>)> {
+    let open = |address: SocketAddr, kind| {
+        let socket = Socket::new(Domain::for_address(address), kind, None)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(v6_only)?;
+        }
+        // A restart need not wait for old connections to fade. UDP would share the port instead.
+        socket.set_reuse_address(kind == Type::STREAM)?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&address.into())?;
+        if kind == Type::STREAM {
+            socket.listen(limits::TCP_BACKLOG)?;
+        }
+        io::Result::Ok(socket)
+    };
+    let mut attempts = if address.port() == 0 {
+        limits::PORT_ATTEMPTS
+    } else {
+        1
+    };
+    loop {
+        let udp = UdpSocket::from(open(address, Type::DGRAM)?);
+        if carriers == Carriers::Quic {
+            return Ok((udp, None));
+        }
+        attempts -= 1;
+        match open(udp.local_addr()?, Type::STREAM) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts > 0 => {}
+            tcp => return Ok((udp, Some(TcpListener::from_std(tcp?.into())?))),
+        }
+    }
+}
+
+fn cannot_listen(address: SocketAddr, error: &io::Error) -> Error {
+    let remedy = match error.kind() {
+        io::ErrorKind::AddrInUse => "stop what uses that port, or pick another with --listen",
+        io::ErrorKind::PermissionDenied => "pick a port above 1023 with --listen",
+        _ => "give --listen an address of this machine",
+    };
+    Error::new(
+        Kind::Listen,
+        format!("cannot listen on {address}: {error}; {remedy}"),
+    )
+}
+
+/// Nobody can connect to a wildcard, so one of this machine's addresses stands in for it.
+fn reachable(address: SocketAddr) -> SocketAddr {
+    if !address.ip().is_unspecified() {
+        return address;
+    }
+    let loopback: IpAddr = match address {
+        SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+        SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    };
+    let outward = if_addrs::get_if_addrs()
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|interface| interface.is_oper_up())
+        .filter(|interface| !interface.is_loopback() && !interface.is_link_local())
+        .map(|interface| interface.ip())
+        .filter(|ip| ip.is_ipv4() || address.is_ipv6())
+        .max_by_key(|ip| ip.is_ipv6());
+    SocketAddr::new(outward.unwrap_or(loopback), address.port())
+}
+
+/// One word for a POSIX shell.
+fn quote(word: &Path) -> String {
+    let word = word.to_string_lossy();
+    match word
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "/._-:".contains(c))
+    {
+        true => word.into_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}

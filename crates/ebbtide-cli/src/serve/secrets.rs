@@ -1,0 +1,75 @@
+//! The server's own files, which may well lie inside the folder that it serves.
+//!
+//! They are known by inode, so that no link or other spelling reaches them, and are looked up anew
+//! for each request, since a renewal replaces them.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cap_std::fs::Dir;
+
+use crate::args::{CommonArgs, ServerArgs};
+use crate::files::{self, FileId, Version, folder};
+use crate::tls::Identity;
+use crate::transport::path_from_env;
+
+pub(super) struct Secrets {
+    /// Never read, listed or written.
+    private: Vec<PathBuf>,
+    /// Never written, since they decide who the server is and whom it admits.
+    public: Vec<PathBuf>,
+}
+
+impl Secrets {
+    pub(super) fn new(server: &ServerArgs, common: &CommonArgs) -> Self {
+        let mut private = vec![
+            common.key.clone(),
+            common.token_file.clone(),
+            Identity::stored_path(),
+            path_from_env("SSLKEYLOGFILE"),
+        ];
+        let mut public = Vec::new();
+        for path in [&common.cert, &server.client_ca].into_iter().flatten() {
+            match crate::tls::may_hold_key(path) {
+                true => private.push(Some(path.clone())),
+                false => public.push(path.clone()),
+            }
+        }
+        Self {
+            private: private.into_iter().flatten().collect(),
+            public,
+        }
+    }
+
+    pub(super) fn hidden(&self) -> Vec<FileId> {
+        self.private.iter().filter_map(|path| id(path)).collect()
+    }
+
+    /// Whether an upload of `name` into `parent` would replace one of the files, or take the place
+    /// of one that is missing just now.
+    pub(super) fn occupy(&self, parent: &Dir, name: &OsStr) -> io::Result<bool> {
+        let parent_id = folder::id(&parent.dir_metadata()?);
+        let existing = parent
+            .symlink_metadata(name)
+            .ok()
+            .map(|metadata| folder::id(&metadata));
+        Ok(self.private.iter().chain(&self.public).any(|path| {
+            let same_place = || {
+                files::resolve(path).is_ok_and(|path| {
+                    path.file_name()
+                        .is_some_and(|own| own.eq_ignore_ascii_case(name))
+                        && path.parent().and_then(id) == Some(parent_id)
+                })
+            };
+            id(path).map_or_else(same_place, |id| Some(id) == existing)
+        }))
+    }
+}
+
+fn id(path: &Path) -> Option<FileId> {
+    fs::metadata(path)
+        .ok()
+        .map(|metadata| Version::of(&metadata).id)
+}

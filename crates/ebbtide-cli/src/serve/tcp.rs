@@ -1,0 +1,167 @@
+//! HTTP/2 and HTTP/1.1 over TCP, for clients without HTTP/3 and for browsers to learn of it.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use http::{Request, header};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower_service::Service as _;
+
+use super::site::{Response, Service, set};
+use crate::protocol::BoxError;
+use crate::{console, limits};
+
+#[derive(Clone)]
+pub(super) struct Server {
+    tls: TlsAcceptor,
+    service: Service,
+    draining: CancellationToken,
+    room: Arc<Semaphore>,
+}
+
+impl Server {
+    pub(super) fn new(
+        mut tls: rustls::ServerConfig,
+        service: Service,
+        draining: CancellationToken,
+    ) -> Self {
+        tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
+        let room = Arc::new(Semaphore::new(limits::TCP_CONNECTIONS));
+        Self {
+            tls: Arc::new(tls).into(),
+            service,
+            draining,
+            room,
+        }
+    }
+
+    /// Returns once draining has begun and every connection has ended.
+    pub(super) async fn serve(&self, listener: TcpListener) {
+        let connections = TaskTracker::new();
+        self.draining
+            .run_until_cancelled(self.accept(listener, &connections))
+            .await;
+        connections.close();
+        connections.wait().await;
+    }
+
+    async fn accept(&self, listener: TcpListener, connections: &TaskTracker) {
+        while let Ok(place) = self.room.clone().acquire_owned().await {
+            let Ok((stream, peer)) = listener.accept().await else {
+                // Out of descriptors, most likely; trying at once would spin.
+                sleep(limits::MIN_BACKOFF).await;
+                continue;
+            };
+            let server = self.clone();
+            connections.spawn(async move {
+                if let Err(error) = server.converse(stream, peer).await {
+                    console::detail(format_args!("{peer} {error}"));
+                }
+                drop(place);
+            });
+        }
+    }
+
+    async fn converse(&self, stream: TcpStream, peer: SocketAddr) -> Result<(), BoxError> {
+        stream.set_nodelay(true)?;
+        // A client that stops reading for good must not keep its place.
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(limits::STALL_TIMEOUT))?;
+        let port = stream.local_addr()?.port();
+        let handshake = timeout(limits::CONNECT_TIMEOUT, self.tls.accept(stream));
+        let Some(stream) = self.draining.run_until_cancelled(handshake).await else {
+            return Ok(());
+        };
+        let stream = stream??;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+
+        let (requested, requests) = watch::channel(false);
+        let service = Handler {
+            service: self.service.clone(),
+            peer,
+            port,
+            requested,
+        };
+        if is_http2 {
+            let connection = http2::Builder::new(TokioExecutor::new())
+                .timer(TokioTimer::new())
+                .keep_alive_interval(limits::TCP_IDLE_TIMEOUT)
+                .max_concurrent_streams(limits::REQUESTS_PER_CONNECTION)
+                .initial_stream_window_size(limits::HTTP2_WINDOW)
+                .initial_connection_window_size(limits::HTTP2_WINDOW)
+                .max_frame_size(limits::HTTP2_FRAME)
+                .serve_connection(TokioIo::new(stream), service);
+            self.supervise(connection, requests, http2::Connection::graceful_shutdown)
+                .await
+        } else {
+            let connection = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .serve_connection(TokioIo::new(stream), service);
+            self.supervise(connection, requests, http1::Connection::graceful_shutdown)
+                .await
+        }
+    }
+
+    /// Runs a connection, and winds it down when the server drains or the client stops asking.
+    async fn supervise<C: Future<Output = hyper::Result<()>>>(
+        &self,
+        connection: C,
+        mut requests: watch::Receiver<bool>,
+        wind_down: fn(Pin<&mut C>),
+    ) -> Result<(), BoxError> {
+        let mut connection = pin!(connection);
+        let idle = async {
+            while let Ok(Ok(())) = timeout(limits::TCP_IDLE_TIMEOUT, requests.changed()).await {}
+        };
+        tokio::select! {
+            outcome = connection.as_mut() => return Ok(outcome?),
+            _ = self.draining.run_until_cancelled(idle) => {}
+        }
+        // One that never asked for anything may never finish its preface either.
+        if *requests.borrow() {
+            wind_down(connection.as_mut());
+            connection.await?;
+        }
+        Ok(())
+    }
+}
+
+/// The site as one TCP connection sees it.
+struct Handler {
+    service: Service,
+    peer: SocketAddr,
+    port: u16,
+    requested: watch::Sender<bool>,
+}
+
+impl hyper::service::Service<Request<Incoming>> for Handler {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response, Infallible>>;
+
+    fn call(&self, mut request: Request<Incoming>) -> Self::Future {
+        self.requested.send_replace(true);
+        request.extensions_mut().insert(self.peer);
+        let (response, port) = (self.service.clone().call(request), self.port);
+        Box::pin(async move {
+            let mut response = response.await?;
+            set(
+                &mut response,
+                header::ALT_SVC,
+                format_args!("h3=\":{port}\"; ma=86400"),
+            );
+            Ok(response)
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! Turns the flags that tune QUIC into the library's configuration.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use ebbtide::congestion::Algorithm;
+use ebbtide::{ConfigError, CryptoBackend, Endpoint, Side, TransportConfig, VarInt};
+
+use crate::args::{BackendChoice, CommonArgs, CongestionChoice};
+use crate::error::{Error, Result};
+use crate::{console, limits};
+
+pub(crate) fn config(args: &CommonArgs) -> Result<TransportConfig> {
+    let mut config = TransportConfig::default();
+    config.congestion(match args.cc {
+        CongestionChoice::Cubic => Algorithm::Cubic,
+        CongestionChoice::Bbr => Algorithm::Bbr,
+        CongestionChoice::Reno => Algorithm::NewReno,
+    });
+    config.crypto_backend(match args.crypto_backend {
+        BackendChoice::Auto => CryptoBackend::Auto,
+        BackendChoice::AwsLc => CryptoBackend::AwsLc,
+        BackendChoice::Ring => CryptoBackend::Ring,
+    });
+    if let Some(bytes) = args.max_udp_payload {
+        config.max_udp_payload(bytes);
+    }
+    if let Some(folder) = args.qlog.clone().or_else(|| path_from_env("QLOGDIR")) {
+        fs::create_dir_all(&folder).map_err(|error| Error::file("create", &folder, &error))?;
+        config.qlog(move |side, id| {
+            let side = match side {
+                Side::Client => "client",
+                Side::Server => "server",
+            };
+            open_trace(folder.join(format!("{id}_{side}.sqlog")))
+        });
+    }
+    Ok(config)
+}
+
+pub(crate) fn refused(error: ConfigError) -> Error {
+    Error::usage(format!(
+        "QUIC cannot use these settings: {error}; see --help"
+    ))
+}
+
+pub(crate) fn path_from_env(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
+}
+
+fn open_trace(path: PathBuf) -> Option<Box<dyn Write + Send>> {
+    match File::create(&path) {
+        Ok(file) => Some(Box::new(BufWriter::new(file))),
+        Err(error) => {
+            console::warn(Error::file("create", &path, &error));
+            None
+        }
+    }
+}
+
+/// Tells every peer that this end is leaving, without waiting long.
+pub(crate) async fn close(endpoint: &Endpoint, code: VarInt) {
+    endpoint.close(code, b"");
+    // A peer that misses the news times out instead.
+    let _ = tokio::time::timeout(limits::CLOSE_TIMEOUT, endpoint.wait_idle()).await;
+}
