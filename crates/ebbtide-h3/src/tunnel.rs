@@ -79,6 +79,7 @@ impl Tunnel {
         datagrams: Option<mpsc::Receiver<Datagram>>,
     ) -> Self {
         writer.abandon_code = Code::REQUEST_CANCELLED;
+        writer.exchange.shared.deliver_before_closing();
         reader.begin_tunnel();
         Self {
             sender: TunnelSender {

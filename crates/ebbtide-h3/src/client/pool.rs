@@ -221,3 +221,21 @@ fn interleave_families(addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
     ranked.sort_by_key(|&(rank, _)| rank);
     ranked.into_iter().map(|(_, address)| address).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn address_families_take_turns() {
+        let parse = |text: &str| {
+            text.split(' ')
+                .map(|a| a.parse().unwrap())
+                .collect::<Vec<SocketAddr>>()
+        };
+        assert_eq!(
+            interleave_families(parse("[::1]:1 [::1]:2 [::1]:3 127.0.0.1:4")),
+            parse("[::1]:1 127.0.0.1:4 [::1]:2 [::1]:3")
+        );
+    }
+}

@@ -1,7 +1,7 @@
 //! What the requests of one connection share, and the tasks that keep it.
 //!
 //! Each request reads and writes its own QUIC stream directly. It takes a short lock here to
-//! compress or decompress fields. No two of the locks here are ever held at once.
+//! compress or decompress fields. None of these locks is taken while another is held.
 
 mod compression;
 mod control;
@@ -184,7 +184,8 @@ impl Shared {
         }
     }
 
-    pub(crate) fn note_content_sent(&self) {
+    /// Notes a body or tunnel, whose end may still be in flight when its exchange is over.
+    pub(crate) fn deliver_before_closing(&self) {
         self.sent_content.store(true, Ordering::Relaxed);
     }
 

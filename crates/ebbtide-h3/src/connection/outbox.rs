@@ -33,7 +33,8 @@ impl Outbox {
     }
 
     pub(super) fn attach(&mut self, stream: SendStream) {
-        // Requests wait for what these streams carry.
+        // Requests wait for what these streams carry, so they must get the connection's
+        // flow-control credit first (RFC 9204 section 2.1.3).
         stream.set_priority(i32::MAX);
         self.stream = Some(stream);
     }

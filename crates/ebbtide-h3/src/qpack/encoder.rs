@@ -25,7 +25,7 @@ use crate::{
 pub(crate) trait InstructionSink {
     fn buffer(&mut self) -> &mut BytesMut;
 
-    /// Sends what flow control allows, and says whether that was everything.
+    /// Sends what the transport will take, and says whether that was everything.
     fn flush(&mut self) -> bool;
 }
 

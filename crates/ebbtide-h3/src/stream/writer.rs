@@ -69,7 +69,6 @@ impl Writer {
         frame::put_header(&mut self.framing, frame::DATA, prefix.len() + data.len());
         self.framing.extend_from_slice(prefix);
         self.data = data;
-        self.exchange.shared.note_content_sent();
     }
 
     /// Hands everything queued to the transport.
@@ -140,6 +139,7 @@ impl Writer {
         B: http_body::Body,
         B::Error: Into<BoxError>,
     {
+        self.exchange.shared.deliver_before_closing();
         let mut body = pin!(body);
         let trailers = loop {
             let Some(frame) = poll_fn(|cx| self.poll_body(cx, body.as_mut())).await? else {

@@ -295,3 +295,40 @@ fn only_data_may_follow_a_connect() {
         assert_eq!(peer.close_code().await, Code::FRAME_UNEXPECTED);
     });
 }
+
+#[test]
+fn the_end_of_an_empty_tunnel_is_delivered_before_the_client_closes() {
+    run(async {
+        let (client, mut calls) = proxy(Config::default()).await;
+        let (mut near, mut far) = open(&client, &mut calls, connect_tcp()).await;
+        // In this order, the task that closes runs before the one that would send the FIN.
+        drop(client);
+        near.shutdown().await.unwrap();
+        drop(near);
+        assert_eq!(far.read(&mut [0]).await.unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_tunnel_that_is_not_read_drops_datagrams_and_holds_up_no_other() {
+    run(async {
+        let (client, mut calls) = proxy(Config::default()).await;
+        let (near, far) = open(&client, &mut calls, connect_udp()).await;
+        let (mut flood, mut stalled) = (near.into_capsules(), far.into_capsules());
+        let (near, far) = open(&client, &mut calls, connect_udp()).await;
+        let (mut other, mut reading) = (near.into_capsules(), far.into_capsules());
+
+        for _ in 0..2000 {
+            flood.0.send_datagram("a".into()).await.unwrap();
+        }
+        other.0.send_datagram("b".into()).await.unwrap();
+        assert_eq!(reading.1.recv().await.unwrap().unwrap().value, "b");
+
+        flood.0.finish().await.unwrap();
+        let mut kept = 0;
+        while stalled.1.recv().await.unwrap().is_some() {
+            kept += 1;
+        }
+        assert_eq!(kept, 1024);
+    });
+}
