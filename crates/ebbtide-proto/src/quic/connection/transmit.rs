@@ -192,7 +192,7 @@ impl Connection {
         if route.challenge_due() {
             let data = random();
             builder.push(&Frame::PathChallenge(data));
-            route.on_challenge_sent(now, data, size == BASE_MTU.into());
+            route.on_challenge_sent(now, data, size == usize::from(BASE_MTU));
         }
         while route
             .responses
@@ -203,7 +203,11 @@ impl Connection {
         // A challenge has its own timer and a response is never resent, so no probe timeout waits.
         let mut draft = builder.draft;
         draft.ack_eliciting = false;
-        let min_len = if size == BASE_MTU.into() { size } else { 0 };
+        let min_len = if size == usize::from(BASE_MTU) {
+            size
+        } else {
+            0
+        };
         let len = self.seal_single(
             now,
             buffer,
