@@ -354,6 +354,10 @@ impl<'a> Frames<'a> {
         }
     }
 
+    pub(crate) fn bytes_left(&self) -> usize {
+        self.rest.len()
+    }
+
     fn read<const R: bool>(&mut self) -> Result<Frame<'a>, TransportError> {
         let mut from = Reader::<R>(std::mem::take(&mut self.rest));
         let malformed = || Code::FRAME_ENCODING_ERROR.because("unknown or malformed frame");

@@ -74,7 +74,8 @@ impl Connection {
         }
         let reversed = packet.version.is_reversed();
         let mut contents = Contents::default();
-        for frame in Frames::new(packet.payload, reversed) {
+        let mut frames = Frames::new(packet.payload, reversed);
+        while let (before, Some(frame)) = (frames.bytes_left(), frames.next()) {
             let frame = frame?;
             contents.ack_eliciting |= frame.is_ack_eliciting();
             contents.non_probing |= !frame.is_probing();
@@ -106,6 +107,9 @@ impl Connection {
                 {
                     return Ok(None);
                 }
+            } else if let Frame::Datagram(data) = frame {
+                self.on_datagram(data, before - frames.bytes_left())
+                    .map_err(blame)?;
             } else {
                 self.on_frame(now, route, packet.kind.space(), &frame)
                     .map_err(blame)?;
@@ -125,7 +129,7 @@ impl Connection {
         frame: &Frame<'_>,
     ) -> Result<(), TransportError> {
         match *frame {
-            Frame::Padding(_) | Frame::Ping | Frame::Stream(..) => {}
+            Frame::Padding(_) | Frame::Ping | Frame::Stream(..) | Frame::Datagram(_) => {}
             // Credit is granted as it is earned, whether or not the peer asks.
             Frame::DataBlocked(_) | Frame::StreamsBlocked(..) => {}
             Frame::Ack(ref ack) => self.on_ack(now, space, ack)?,
@@ -147,7 +151,6 @@ impl Connection {
             Frame::PathResponse(data) => self.on_path_response(data),
             Frame::Close(close) => self.on_peer_close(now, &close),
             Frame::HandshakeDone => self.confirm_handshake(now),
-            Frame::Datagram(data) => self.on_datagram(data)?,
             Frame::AckFrequency(request) => self.on_ack_frequency(request)?,
             Frame::ImmediateAck => self.path.space.received.ack_now(),
         }
@@ -177,9 +180,9 @@ impl Connection {
         Ok(())
     }
 
-    fn on_datagram(&mut self, data: &[u8]) -> Result<(), TransportError> {
-        // The frame has at least its type besides (RFC 9221 §3).
-        if data.len() >= self.config.max_datagram_frame() {
+    fn on_datagram(&mut self, data: &[u8], frame_len: usize) -> Result<(), TransportError> {
+        // The limit counts the frame's type and length too (RFC 9221 §3).
+        if frame_len > self.config.max_datagram_frame() {
             return Err(Code::PROTOCOL_VIOLATION.because("a datagram beyond what we allowed"));
         }
         self.incoming_datagrams.push(
