@@ -148,11 +148,15 @@ impl Connection {
             self.push_probe(builder);
         }
         let streams_first = self.pending.streams_first && self.streams.has_data();
-        if !streams_first {
-            self.push_datagrams(now, builder);
+        self.pending.streams_first = !streams_first && self.push_datagrams(now, builder);
+        // A large datagram that does not fit beside an ACK gets the next packet, and the window for it.
+        let crowded_out = !streams_first
+            && !self.pending.streams_first
+            && !self.outgoing_datagrams.is_empty()
+            && !builder.draft.is_empty();
+        if !crowded_out {
+            self.push_stream_data(builder);
         }
-        self.pending.streams_first = !streams_first;
-        self.push_stream_data(builder);
         if probes > 0 && !builder.draft.ack_eliciting {
             self.push_probe(builder);
         }
@@ -287,7 +291,9 @@ impl Connection {
         self.push_crypto(builder);
     }
 
-    fn push_datagrams(&mut self, now: Instant, builder: &mut Builder<'_>) {
+    /// Returns whether any was added.
+    fn push_datagrams(&mut self, now: Instant, builder: &mut Builder<'_>) -> bool {
+        let mut pushed = false;
         let max_len = self.max_datagram_size().unwrap_or(0);
         while self
             .outgoing_datagrams
@@ -295,8 +301,10 @@ impl Connection {
             .is_some_and(|data| builder.push(&Frame::Datagram(data)))
         {
             self.outgoing_datagrams.pop();
+            pushed = true;
         }
         self.wake_datagram_writer();
+        pushed
     }
 
     fn wake_datagram_writer(&mut self) {
