@@ -32,6 +32,8 @@ pub(crate) struct Path {
     pub(crate) link: Link,
     /// Routes being probed by either end, and those that we have left; oldest first.
     pub(crate) alternates: Vec<Route>,
+    /// When to drop the alternates that nothing is waiting on, and so retire their IDs.
+    pub(crate) prune_at: Option<Instant>,
     pub(crate) local_ids: LocalIds,
     pub(crate) remote_ids: RemoteIds,
     pub(crate) ack_requests: AckRequests,
@@ -52,6 +54,7 @@ impl Path {
             route,
             link,
             alternates: Vec::new(),
+            prune_at: None,
             local_ids: LocalIds::default(),
             ack_requests: AckRequests::default(),
             last_local_id: ConnectionId::default(),
@@ -137,10 +140,15 @@ impl Path {
         ack_delay: Duration,
     ) {
         let interval = self.link.rtt.probe_timeout() + ack_delay;
-        let patience = 3 * interval.max(3 * config.initial_rtt + ack_delay);
+        let patience = self.patience(config, ack_delay);
         // More than one challenge fits in that time, so that one loss does not fail the route.
         self.get(id)
             .validate(now, interval.min(patience / 6), patience);
+    }
+
+    /// How long a route may take to answer.
+    pub(crate) fn patience(&self, config: &TransportConfig, ack_delay: Duration) -> Duration {
+        3 * (self.link.rtt.probe_timeout().max(3 * config.initial_rtt) + ack_delay)
     }
 
     /// Gives new IDs to routes whose own were retired, and retires those that no route uses.

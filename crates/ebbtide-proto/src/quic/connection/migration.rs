@@ -127,6 +127,7 @@ impl Connection {
             .unwrap_or(self.path.route.remote_id);
         let mut route = Route::new(batch.addresses, id, false);
         route.bytes_received = batch.bytes;
+        self.schedule_pruning(batch.now);
         let route = self.path.add(route);
         // Our challenge leaves with the answer to the peer's, so its move need not wait for it.
         self.validate_route(batch.now, route);
@@ -195,6 +196,11 @@ impl Connection {
             self.switch_route(now, at);
             self.path.alternates.pop();
         }
+        if self.path.prune_at.take_if(|at| *at <= now).is_some() && self.path.route.validated {
+            self.path
+                .alternates
+                .retain(|route| route.timeout().is_some());
+        }
         self.path.settle_ids();
         if given_up {
             self.notify(Event::MigrationFailed);
@@ -207,7 +213,15 @@ impl Connection {
             .validate(route, now, &self.config, self.peer_max_ack_delay());
     }
 
+    /// A route that is not in use keeps its ID only while the peer may still be validating, since
+    /// a peer that issues two IDs has no other for the next move (§5.1.2).
+    fn schedule_pruning(&mut self, now: Instant) {
+        let patience = self.path.patience(&self.config, self.peer_max_ack_delay());
+        self.path.prune_at = Some(now + 2 * patience);
+    }
+
     fn switch_route(&mut self, now: Instant, at: usize) {
+        self.schedule_pruning(now);
         let mtu_before = self.path.link.mtu.confirmed();
         self.path.switch_to(at, || {
             let mut link = Link::new(now, &self.config, self.rng.u64(..));

@@ -72,6 +72,7 @@ impl Connection {
                 .or_else(|| self.probe_deadline()),
             self.path.space.received.ack_deadline().filter(|_| can_send),
             self.path.link.release_at,
+            self.path.prune_at,
             self.clock.discard_keys_at,
             self.clock.trim_at,
         ];
