@@ -399,16 +399,25 @@ impl SentPackets {
         self.lost.iter_mut().for_each(|lost| lost.counted = false);
     }
 
-    /// Settles an MTU probe of `size` bytes that the socket refused, if there is one.
-    pub(crate) fn withdraw_mtu_probe(&mut self, size: usize) -> Option<u16> {
-        let is_probe = |p: &SentPacket| !p.settled && p.traits.mtu_probe && p.traits.in_flight;
-        let at = self
-            .packets
-            .iter()
-            .rposition(|p| is_probe(p) && usize::from(p.size) == size)?;
-        let packet = self.settle(self.first_number + at as u64, &mut Settled::default())?;
+    /// Settles the newest run of `len` bytes in packets of `size`, which the socket refused.
+    pub(crate) fn withdraw(&mut self, len: usize, size: usize, settled: &mut Settled) -> Tally {
+        let mut tally = Tally::default();
+        let is_full = |p: &SentPacket| !p.settled && usize::from(p.size) == size;
+        let Some(last_full) = self.packets.iter().rposition(is_full) else {
+            return tally;
+        };
+        let first = (last_full + 1).saturating_sub(len / size);
+        let run = self.packets.range(first..).take(len.div_ceil(size));
+        if run.map(|p| usize::from(p.size)).sum::<usize>() != len {
+            return tally;
+        }
+        for number in (self.first_number + first as u64..).take(len.div_ceil(size)) {
+            if let Some(packet) = self.settle(number, settled) {
+                tally.add(number, &packet, false);
+            }
+        }
         self.drop_settled();
-        Some(packet.size)
+        tally
     }
 
     #[inline]

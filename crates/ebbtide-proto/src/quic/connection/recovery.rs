@@ -5,6 +5,7 @@ use std::{io, mem};
 
 use super::Connection;
 use crate::error::TransportError;
+use crate::limits::BASE_MTU;
 use crate::recovery::sent::{Acknowledged, SentFrame, Settled, Thresholds};
 use crate::wire::ack::{Ack, AckRanges, EcnCounts};
 use crate::wire::header::{PacketKind, Space};
@@ -224,18 +225,25 @@ impl Connection {
     /// Reports that the socket refused `transmit` as too large for the local link (`EMSGSIZE`).
     /// The path's MTU falls at once.
     pub fn on_too_large(&mut self, now: Instant, transmit: &Transmit) {
-        if transmit.addresses != self.path.route.addresses {
+        // A packet of the base size would only be refused again, so it waits to be lost.
+        if transmit.addresses != self.path.route.addresses
+            || transmit.segment_size <= BASE_MTU.into()
+        {
             return;
         }
         let link = &mut self.path.link;
-        if let Some(size) = self.path.space.sent.withdraw_mtu_probe(transmit.len) {
-            link.in_flight -= u64::from(size);
+        // The packets never left, so they are no sign of congestion.
+        let sent = &mut self.path.space.sent;
+        let refused = sent.withdraw(transmit.len, transmit.segment_size, &mut self.settled);
+        link.in_flight -= refused.bytes;
+        if refused.mtu_probe.is_some() {
             link.mtu.on_probe_withdrawn();
         }
         let before = link.mtu.confirmed();
         link.mtu
             .on_too_big(now, transmit.segment_size.try_into().unwrap_or(u16::MAX));
         self.on_mtu_update(now, before);
+        self.settle_frames(Space::Data, Fate::Lost);
     }
 
     /// Takes every packet of a space out of flight, without any congestion response, and queues
