@@ -88,6 +88,12 @@ impl EcnState {
         *self == Self::Capable && ce > 0
     }
 
+    /// Whether `lost` packets, `marked` of them marked, may have been dropped for the mark alone:
+    /// all were part of a test from which nothing has arrived.
+    pub(crate) fn explains_loss(self, lost: u64, marked: u64) -> bool {
+        matches!(self, Self::Testing { sent, .. } if (lost..=sent).contains(&marked))
+    }
+
     pub(crate) fn on_spoiled(&mut self, packets: u64) {
         if let Self::Testing { spoiled, .. } = self {
             *spoiled = spoiled.saturating_add(packets);

@@ -186,8 +186,10 @@ impl Connection {
 
         let lost = &losses.tally;
         link.in_flight -= lost.bytes + lost.mtu_probe.map_or(0, |(_, size)| size.into());
+        // As with an MTU probe, a failed test must not end slow start at the initial window.
+        let is_congestion = !link.ecn.explains_loss(lost.packets, lost.ecn_marked);
         link.ecn.on_spoiled(lost.ecn_marked);
-        if let Some((number, sent_at)) = lost.newest {
+        if let Some((number, sent_at)) = lost.newest.filter(|_| is_congestion) {
             tracing::trace!(packets = lost.packets, newest = number, "packets lost");
             link.reordering.on_loss(now, sent_at, lost.packets);
             link.controller.on_loss(&congestion::Lost {
