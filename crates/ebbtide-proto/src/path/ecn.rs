@@ -95,8 +95,9 @@ impl EcnState {
     }
 
     pub(crate) fn on_spoiled(&mut self, packets: u64) {
-        if let Self::Testing { spoiled, .. } = self {
-            *spoiled = spoiled.saturating_add(packets);
+        if let Self::Testing { sent, spoiled } = self {
+            // Packets from before a retest, such as those that the outage took, are no part of it.
+            *spoiled = spoiled.saturating_add(packets).min(*sent);
             if *spoiled >= TEST_PACKETS {
                 *self = Self::Off;
             }
