@@ -103,6 +103,9 @@ impl Qlog {
             ConnectionError::ApplicationClosed(_) => ("remote", "application"),
             ConnectionError::LocallyClosed => ("local", "application"),
             ConnectionError::Reset => ("remote", "stateless_reset"),
+            ConnectionError::TimedOut(timeout) if timeout.is_handshake() => {
+                ("local", "handshake_timeout")
+            }
             ConnectionError::TimedOut(_) => ("local", "idle_timeout"),
         };
         self.event(
