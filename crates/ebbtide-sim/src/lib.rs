@@ -12,12 +12,14 @@
 //! Transfer::new(pair, Side::Server, &[100_000, 3]).run(&mut sim);
 //! ```
 
+mod experiment;
 mod host;
 mod identity;
 mod link;
 mod sim;
 mod transfer;
 
+pub use self::experiment::{Experiment, jain_index};
 pub use self::host::{Admission, Host};
 pub use self::identity::Identity;
 pub use self::link::{Conditions, Datagram, EcnBehaviour, Link};

@@ -105,6 +105,13 @@ impl Sim {
     /// Runs until a started connection has completed its handshake at both ends.
     #[track_caller]
     pub fn establish(&mut self, client: ConnectionHandle) -> Pair {
+        self.run_until(|sim| sim.pair_of(client).is_some());
+        self.pair_of(client).expect("found above")
+    }
+
+    /// Both ends of a started connection, once both have completed the handshake.
+    #[track_caller]
+    pub fn pair_of(&self, client: ConnectionHandle) -> Option<Pair> {
         let secret = |connection: &Connection| {
             let mut secret = [0; 16];
             connection
@@ -112,27 +119,18 @@ impl Sim {
                 .ok()
                 .map(|()| secret)
         };
-        let (mut server, seed) = (None, self.seed);
-        self.run_until(|sim| {
-            let ours = &sim.client.connections[&client];
-            assert_eq!(
-                ours.close_reason(),
-                None,
-                "the handshake failed with seed {seed}"
-            );
-            let Some(ours) = secret(ours) else {
-                return false;
-            };
-            let mut candidates = sim.server.connections.iter().rev();
-            server = candidates
-                .find(|(_, theirs)| !theirs.is_handshaking() && secret(theirs) == Some(ours))
-                .map(|found| *found.0);
-            server.is_some()
-        });
-        Pair {
-            client,
-            server: server.expect("found above"),
-        }
+        let ours = &self.client.connections[&client];
+        assert_eq!(
+            ours.close_reason(),
+            None,
+            "the handshake failed with seed {}",
+            self.seed
+        );
+        let ours = secret(ours)?;
+        let mut candidates = self.server.connections.iter().rev();
+        let (&server, _) = candidates
+            .find(|(_, theirs)| !theirs.is_handshaking() && secret(theirs) == Some(ours))?;
+        Some(Pair { client, server })
     }
 
     /// Starts a connection and completes its handshake.
