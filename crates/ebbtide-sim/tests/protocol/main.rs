@@ -1,4 +1,15 @@
 //! The protocol's behaviour on a simulated network.
 
+mod congestion;
+mod datagrams;
 mod delivery;
+mod handshake;
+mod lifecycle;
+mod migration;
+mod path;
+mod resumption;
+mod short_header;
+mod streams;
+mod support;
+mod traces;
 mod zero_copy;
