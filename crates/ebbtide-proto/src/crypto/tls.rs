@@ -124,10 +124,14 @@ impl Tls {
         self.session
             .read_hs_in_space(message, level)
             .map_err(|error| {
-                let code = self
-                    .session
-                    .alert()
-                    .map_or(Code::PROTOCOL_VIOLATION, Code::from_alert);
+                let alert = match error {
+                    // RFC 9001 §8.1 names another alert than the one that rustls picks.
+                    rustls::Error::PeerMisbehaved(
+                        rustls::PeerMisbehaved::SelectedUnofferedApplicationProtocol,
+                    ) => Some(AlertDescription::NoApplicationProtocol),
+                    _ => self.session.alert(),
+                };
+                let code = alert.map_or(Code::PROTOCOL_VIOLATION, Code::from_alert);
                 code.because(error.to_string()).caused_by(error)
             })
     }
