@@ -1,0 +1,61 @@
+//! Runs the two ends of a measurement as processes, each on a core of its own.
+
+use std::io::{BufRead, BufReader, Lines};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use anyhow::{Context, Result};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::de::DeserializeOwned;
+
+#[derive(Clone, Copy)]
+pub enum Core {
+    Server,
+    Client,
+}
+
+/// A child that ends when this is dropped.
+pub struct Process {
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+/// Runs `action` with this thread, and so any child that it starts, held to one core.
+pub fn pinned<T>(core: Core, action: impl FnOnce() -> std::io::Result<T>) -> Result<T> {
+    let allowed = sched_getaffinity(None)?;
+    let mut cores = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu));
+    let mut one = CpuSet::new();
+    one.set(
+        cores
+            .nth(core as usize)
+            .context("the benchmark needs two cores")?,
+    );
+    sched_setaffinity(None, &one)?;
+    let result = action();
+    sched_setaffinity(None, &allowed)?;
+    Ok(result?)
+}
+
+impl Process {
+    pub fn start(core: Core, command: &mut Command) -> Result<Self> {
+        let mut child = pinned(core, || command.stdout(Stdio::piped()).spawn())
+            .with_context(|| format!("starting {command:?}"))?;
+        let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
+        Ok(Self { child, lines })
+    }
+
+    /// The next line of its output, as JSON.
+    pub fn read<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let line = self
+            .lines
+            .next()
+            .context("an end of the benchmark failed")??;
+        serde_json::from_str(&line).with_context(|| format!("unexpected output: {line}"))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
