@@ -1,0 +1,1 @@
+"""Runs Ebbtide against other QUIC stacks. See docs/interop.md."""
