@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from fnmatch import fnmatch
 from pathlib import Path
 
-from .cases import CASES, Case
+from .cases import CASES, Case, Plan
 from .cell import Outcome, Settings, run_cell
 from .columns import COLUMNS, CONTROLS, Column
 
@@ -64,13 +64,18 @@ def run(cases: list[Case], columns: list[Column], options: argparse.Namespace) -
         options.binaries.resolve(), options.logs.resolve(), options.seed, options.keep
     )
     cells = [(case, column) for column in columns for case in cases if column.supports(case)]
+    # The slowest start first, so that none is left to run alone at the end.
+    cells.sort(key=lambda cell: (cell[0].plan is not Plan.SEPARATE, -cell[0].network.delay))
     outcomes = {}
     pool = ProcessPoolExecutor(options.jobs)
     try:
         pending = {pool.submit(run_cell, *cell, settings): cell for cell in cells}
         for future in as_completed(pending):
             case, column = pending[future]
-            outcome = outcomes[case.name, column.name] = future.result()
+            *stalls, outcome = future.result()
+            outcomes[case.name, column.name] = outcome
+            for stall in stalls:
+                print(f"STALL {case.name} {column.name}, tried again\n     see {stall.folder}")
             title = f"{case.name} {column.name} ({outcome.seconds:.1f} s)"
             if outcome.problem:
                 print(f"FAIL {title}: {outcome.problem}\n     see {outcome.folder}", flush=True)

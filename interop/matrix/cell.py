@@ -21,12 +21,14 @@ from .columns import Column
 from .frames import MalformedError
 from .identity import make_identity
 from .keys import read_secrets
-from .relay import Address, Relay, Side
+from .relay import Address, Network, Relay, Side
 from .stacks import Command, Stage
 from .trace import Trace
 
-# Far beyond what any case needs, so that only a hang reaches it.
-TIME_LIMIT = 90.0
+# Far beyond what any case needs, yet below the endpoints' own timeouts, so a stall looks like one.
+TIME_LIMIT = 55.0
+# The peers themselves now and then stall under faults. Nothing else is ever tried again.
+ATTEMPTS_WITH_A_PEER = 3
 POLL_INTERVAL = 0.02
 # Ten times what any case needs. A stack that spins must not fill the memory and the disk.
 DATAGRAM_LIMIT = 100_000
@@ -43,8 +45,13 @@ class Settings:
 @dataclass(frozen=True)
 class Outcome:
     problem: str | None
+    stalled: bool
     seconds: float
     folder: Path
+
+
+class StallError(CheckError):
+    """The time limit passed with nothing else amiss."""
 
 
 def ports_in_use() -> set[int]:
@@ -123,7 +130,8 @@ def play(column: Column, stage: Stage, relay: Relay) -> None:
             if server.poll() is not None:
                 raise CheckError(f"the server died: {last_words(stage, Side.SERVER)}")
             require(len(relay.record) < DATAGRAM_LIMIT, "a flood of datagrams")
-            require(until < deadline, f"not finished after {TIME_LIMIT:.0f} s")
+            if until > deadline:
+                raise StallError(f"not finished after {TIME_LIMIT:.0f} s")
 
         while stage.server[1] not in ports_in_use():
             relay_for_a_moment()
@@ -149,18 +157,28 @@ def judge(case: Case, column: Column, stage: Stage, evidence: Evidence) -> None:
     case.check(evidence)
 
 
-def run_cell(case: Case, column: Column, settings: Settings) -> Outcome:
+def run_cell(case: Case, column: Column, settings: Settings) -> list[Outcome]:
+    """The outcome of each attempt. The last one counts."""
+    faulty = case.network != Network()
+    allowed = ATTEMPTS_WITH_A_PEER if faulty and not column.own else 1
+    outcomes = [attempt(case, column, settings, 1)]
+    while outcomes[-1].stalled and len(outcomes) < allowed:
+        outcomes.append(attempt(case, column, settings, len(outcomes) + 1))
+    return outcomes
+
+
+def attempt(case: Case, column: Column, settings: Settings, number: int) -> Outcome:
     began = time.monotonic()
-    folder = settings.logs / f"{case.name}.{column.group}.{column.label}"
+    folder = settings.logs / f"{case.name}.{column.group}.{column.label}.{number}"
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "downloads").mkdir(parents=True)
-    seed = f"{settings.seed} {case.name} {column.name}"
+    seed = f"{settings.seed} {case.name} {column.name} {number}"
     files = make_files(case, folder / "www", random.Random(seed))
     identity = make_identity(folder, case.certificate_padding)
     versions, version = column.versions(case)
     server, preferred = server_addresses(case.host)
 
-    problems = []
+    problems: list[Exception] = []
     with closing(Relay(server, case.network, seed)) as relay:
         stage = Stage(
             case,
@@ -176,7 +194,7 @@ def run_cell(case: Case, column: Column, settings: Settings) -> Outcome:
         try:
             play(column, stage, relay)
         except (CheckError, OSError) as error:
-            problems.append(str(error))
+            problems.append(error)
 
     trace = Trace(relay.record, read_secrets(folder.glob("*.keys")))
     ours = tuple(side for side, stack in column.stacks(case).items() if stack.ours)
@@ -186,13 +204,14 @@ def run_cell(case: Case, column: Column, settings: Settings) -> Outcome:
         if not problems:
             judge(case, column, stage, evidence)
     except CheckError as error:
-        problems.append(str(error))
+        problems.append(error)
     except (LookupError, MalformedError, ValueError, subprocess.CalledProcessError) as error:
-        problems.append(f"the packets lack what the check looks for: {error!r}")
+        problems.append(CheckError(f"the packets lack what the check looks for: {error!r}"))
 
     if problems or settings.keep:
         (folder / "packets.txt").write_text("\n".join(trace.lines()) + "\n")
         write_pcap(folder / "capture.pcap", relay.record)
     else:
         shutil.rmtree(folder)
-    return Outcome("; ".join(problems) or None, time.monotonic() - began, folder)
+    stalled = len(problems) == 1 and isinstance(problems[0], StallError)
+    return Outcome("; ".join(map(str, problems)) or None, stalled, time.monotonic() - began, folder)
