@@ -3,7 +3,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 
 venv="${EBBTIDE_INTEROP_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/ebbtide/interop-venv}"
 target="${CARGO_TARGET_DIR:-$PWD/../target}"
-export PYTHONPYCACHEPREFIX="$target/interop/pycache"
 
 # quiceh asks the linker for libssl.a and libcrypto.a, though aws-lc-sys supplies every symbol
 # under other names. Empty archives satisfy it.

@@ -27,6 +27,8 @@ from .trace import Trace
 
 # Far beyond what any case needs, yet below the endpoints' own timeouts, so a stall looks like one.
 TIME_LIMIT = 55.0
+# Counted apart, since starting Python or a browser is what a loaded machine slows most.
+START_LIMIT = 120.0
 # The peers themselves now and then stall under faults. Nothing else is ever tried again.
 ATTEMPTS_WITH_A_PEER = 3
 POLL_INTERVAL = 0.02
@@ -117,7 +119,7 @@ def play(column: Column, stage: Stage, relay: Relay) -> None:
     """Starts the server, then relays until every client has exited."""
     stacks = column.stacks(stage.case)
     http3 = stage.case.http3 or any(stack.only_http3 for stack in stacks.values())
-    deadline = time.monotonic() + TIME_LIMIT
+    began = time.monotonic()
     if stage.case.preferred_address:
         relay.shadow(stage.preferred, stacks[Side.SERVER].behind_preferred(stage))
 
@@ -130,7 +132,9 @@ def play(column: Column, stage: Stage, relay: Relay) -> None:
             if server.poll() is not None:
                 raise CheckError(f"the server died: {last_words(stage, Side.SERVER)}")
             require(len(relay.record) < DATAGRAM_LIMIT, "a flood of datagrams")
-            if until > deadline:
+            if not relay.record:
+                require(until - began < START_LIMIT, f"no datagram after {START_LIMIT:.0f} s")
+            elif until - began > relay.record[0].sent + TIME_LIMIT:
                 raise StallError(f"not finished after {TIME_LIMIT:.0f} s")
 
         while stage.server[1] not in ports_in_use():

@@ -176,6 +176,9 @@ class Ngtcp2(Stack):
         if case.chacha20:
             command += ["--ciphers=NORMAL:-VERS-ALL:+VERS-TLS1.3:-CIPHER-ALL:+CHACHA20-POLY1305"]
         if case.plan is Plan.RESUME:
+            # Offered P-384, rustls asks for it with a HelloRetryRequest. That rules out 0-RTT,
+            # and makes a gtlsclient that holds a session abort.
+            command += ["--groups=-GROUP-ALL:+GROUP-X25519"]
             command += ["--session-file", stage.folder / "session"]
             command += ["--tp-file", stage.folder / "parameters"]
         elif case.plan is Plan.KEY_UPDATE:
