@@ -45,6 +45,9 @@ class Client(QuicConnectionProtocol):
         self._waiters[stream] = self._loop.create_future()
         return await self._waiters[stream]
 
+    async def wait_closed(self) -> None:
+        """Skips the draining period, which can be long and shows nothing."""
+
     def quic_event_received(self, event: events.QuicEvent) -> None:
         if isinstance(event, events.ConnectionTerminated):
             while self._waiters:
@@ -68,6 +71,11 @@ class Server(QuicConnectionProtocol):
         self._root = root
         self._http3: H3Connection | None = None
         self._requests: dict[int, bytes] = defaultdict(bytes)
+
+    def transmit(self) -> None:
+        # aioquic drops a handshake after 10 s, which heavy loss can take, and has no setting.
+        self._quic._handshake_deadline = None
+        super().transmit()
 
     def quic_event_received(self, event: events.QuicEvent) -> None:
         if isinstance(event, events.ProtocolNegotiated) and event.alpn_protocol == "h3":

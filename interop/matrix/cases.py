@@ -50,6 +50,9 @@ class Case:
         return {Plan.SEPARATE: len(self.sizes), Plan.RESUME: 2}.get(self.plan, 1)
 
 
+# Back-off is exponential, so endless heavy loss would now and then outlast any timeout.
+# A handshake that has deadlocked stays so after the faults end, and still fails.
+HEAVY_FAULT_SECONDS = 5.0
 REBINDS = (300 * KB, 600 * KB)
 WEB_PAGE = [5 * KB, 10 * KB, 500 * KB]
 # More requests than may be open at once, so that some follow the peer's SETTINGS.
@@ -93,7 +96,7 @@ CASES = [
         "handshakeloss",
         [KB] * 50,
         partial(checks.handshakes_suffered, Fate.LOST),
-        Network(loss=0.3),
+        Network(loss=0.3, fault_seconds=HEAVY_FAULT_SECONDS),
         Plan.SEPARATE,
     ),
     Case("transferloss", [MB], partial(checks.transfer_suffered, Fate.LOST), Network(loss=0.02)),
@@ -101,7 +104,7 @@ CASES = [
         "handshakecorruption",
         [KB] * 50,
         partial(checks.handshakes_suffered, Fate.CORRUPTED),
-        Network(corruption=0.3),
+        Network(corruption=0.3, fault_seconds=HEAVY_FAULT_SECONDS),
         Plan.SEPARATE,
     ),
     Case(

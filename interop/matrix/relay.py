@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import random
 import selectors
 import socket
@@ -19,9 +20,6 @@ BYTES_PER_SECOND = 10_000_000 / 8
 QUEUE_SECONDS = 25 * 1500 / BYTES_PER_SECOND
 MAX_PAYLOAD = {socket.AF_INET: 1472, socket.AF_INET6: 1452}
 LONGEST_BURST = 3
-# Back-off is exponential, so endless heavy loss would now and then outlast any timeout.
-# A handshake that has deadlocked stays so after the faults end, and still fails.
-FAULT_SECONDS = 8.0
 # Lets a burst wait for a relay that is short of CPU, instead of vanishing unrecorded.
 SOCKET_BUFFER = 4 << 20
 READS_PER_STEP = 256
@@ -54,6 +52,8 @@ class Network:
     delay: float = 0.015
     loss: float = 0.0
     corruption: float = 0.0
+    # How long into a flow those two last.
+    fault_seconds: float = math.inf
     # The client's datagrams to lose straight after its first flight.
     mute_client: int = 0
     # Bytes from the server after which nothing passes for `outage_seconds`.
@@ -272,7 +272,7 @@ class Relay:
         if datagram.sender is Side.CLIENT and not first_flight and flow.muted < network.mute_client:
             flow.muted += 1
             return Fate.LOST
-        if now < flow.started + FAULT_SECONDS:
+        if now < flow.started + network.fault_seconds:
             if network.loss and link.strikes(network.loss):
                 return Fate.LOST
             if network.corruption and link.strikes(network.corruption):

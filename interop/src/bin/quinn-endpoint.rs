@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
@@ -69,7 +70,8 @@ impl Session for Quinn {
 
     async fn close(self) {
         self.connection.close(0u32.into(), b"");
-        self.endpoint.wait_idle().await;
+        // Long enough for the close to leave. Draining can take far longer, and shows nothing.
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.endpoint.wait_idle()).await;
     }
 }
 
