@@ -8,11 +8,13 @@ import json
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from . import checks
 from .checks import Evidence, require
 
 PAGE = "page.html"
+AWKWARD_NAMES = ["<b>bold & 'quoted'.txt", "naïve 100% #1?.txt"]
 REPORT_SCRIPT = """
 addEventListener("load", () => {
   const entries = performance.getEntries().filter((entry) => /\\.(js|html)$/.test(entry.name));
@@ -56,6 +58,12 @@ def write_page(root: Path, names: list[str]) -> None:
     (root / PAGE).write_text(f"<!doctype html><head>{head}</head><body><pre></pre>")
 
 
+def add_awkward_entries(root: Path) -> None:
+    (root / "a folder").mkdir()
+    for name in AWKWARD_NAMES:
+        (root / name).touch()
+
+
 def document(evidence: Evidence) -> str:
     return (evidence.folder / "client.log").read_text(errors="replace")
 
@@ -73,8 +81,10 @@ def check_page(evidence: Evidence) -> None:
 
 def check_listing(evidence: Evidence) -> None:
     shown = document(evidence)
-    for name in evidence.files:
-        require(re.search(f'<a href="[^"]*{name}"', shown), f"the listing has no link to {name}")
+    anchors = re.findall(r'<a href="([^"]*)"[^>]*>([^<]*)</a>', shown)
+    links = {html.unescape(text): urlsplit(html.unescape(href)).path for href, text in anchors}
+    for name in [*evidence.files, *AWKWARD_NAMES]:
+        require(unquote(links.get(name, "")).endswith(name), f"no link to {name!r} in {links}")
     responses = evidence.connection.streams(checks.SERVER).values()
     carried = any(all(name.encode() in data for name in evidence.files) for data in responses)
     require(carried, "no HTTP/3 response held the listing")

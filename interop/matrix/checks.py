@@ -219,12 +219,16 @@ def suffered(evidence: Evidence, fate: Fate, *kinds: Kind) -> set[Side]:
 
 def transfer_suffered(fate: Fate, evidence: Evidence) -> None:
     hit = [p for p in evidence.connection.sent(SERVER) if p.datagram.fate is fate]
-    require(any(packet.of_kind("STREAM") for packet in hit), f"no stream data was {fate.value}")
+    require(
+        any(packet.of_kind("STREAM") for packet in hit),
+        f"no stream data met this fate: {fate.value}",
+    )
 
 
 def handshakes_suffered(fate: Fate, evidence: Evidence) -> None:
     for kind in (Kind.INITIAL, Kind.HANDSHAKE):
-        require(suffered(evidence, fate, kind) == set(Side), f"few {kind.value} were {fate.value}")
+        hit = suffered(evidence, fate, kind)
+        require(hit == set(Side), f"{kind.value} packets were not {fate.value} in both directions")
 
 
 def key_update(evidence: Evidence) -> None:

@@ -208,5 +208,7 @@ class Chromium(Stack):
         path = stage.case.browse or ""
         if path == browser.PAGE:
             browser.write_page(stage.root, stage.names)
+        else:
+            browser.add_awkward_entries(stage.root)
         origin = authority(stage.relay)
         return [[[*browser.command(origin, path, stage.identity.fingerprint, stage.folder)]]]
