@@ -133,6 +133,14 @@ fn one_packet_may_be_thousands_of_places_late() {
     }
 }
 
+#[test]
+fn we_never_ask_a_peer_to_wait_for_more_than_128_packets() {
+    let rig = Rig::new(Version::V1, Side::Server);
+    let rig = rig.with(|config| config.congestion_controller(|_| Box::new(Reckless)));
+    let requests = rig.real(Kind::OneRtt).frames(ACK_FREQUENCY);
+    assert_eq!(requests.iter().map(|f| f.numbers[1]).max(), Some(128));
+}
+
 /// Never holds a sender back.
 #[derive(Debug)]
 struct Reckless;

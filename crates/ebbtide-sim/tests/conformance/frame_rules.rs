@@ -5,7 +5,7 @@ use ebbtide_proto::{Dir, Side};
 
 use crate::peer::code::*;
 use crate::peer::frame::*;
-use crate::peer::{BarePeer, Kind, Rig, VERSIONS, every_target};
+use crate::peer::{Kind, Rig, VERSIONS, every_target};
 
 const STREAM_WINDOW: u64 = 512 << 10;
 const STREAM_LIMIT: u64 = 256;
@@ -293,7 +293,7 @@ fn a_sequence_number_used_for_two_connection_ids() {
 fn a_new_connection_id_from_a_peer_that_uses_none() {
     for (version, target) in every_target() {
         let mut rig = Rig::new(version, target);
-        rig.connect_bare(|peer: &mut BarePeer<'_>| peer.use_empty_id());
+        rig.connect_bare(|peer| peer.use_empty_id());
         rig.send(&[Frame::new_connection_id(1, 0, b"first ID")]);
         rig.assert_closed(PROTOCOL_VIOLATION);
     }
@@ -440,6 +440,27 @@ fn a_frame_that_0_rtt_may_not_carry() {
             let mut rig = Rig::new(version, Side::Server).real(Kind::ZeroRtt);
             rig.send_in(Kind::ZeroRtt, &[frame]);
             rig.assert_closed(PROTOCOL_VIOLATION);
+        }
+    }
+}
+
+/// §19.9, §19.10, §19.11: the limits that a client remembers bind its 0-RTT packets.
+#[test]
+fn early_data_beyond_the_limits() {
+    for version in VERSIONS {
+        for (code, ends) in [
+            (FLOW_CONTROL_ERROR, &[(0, STREAM_WINDOW + 1)][..]),
+            (
+                FLOW_CONTROL_ERROR,
+                &[(0, STREAM_WINDOW), (1, STREAM_WINDOW), (2, 1)],
+            ),
+            (STREAM_LIMIT_ERROR, &[(STREAM_LIMIT, 1)]),
+        ] {
+            let mut rig = Rig::new(version, Side::Server).real(Kind::ZeroRtt);
+            let reach = |&(n, end)| last_byte(rig.peer_stream(Dir::Uni, n), end);
+            let frames = Vec::from_iter(ends.iter().map(reach));
+            rig.send_in(Kind::ZeroRtt, &frames);
+            rig.assert_closed(code);
         }
     }
 }

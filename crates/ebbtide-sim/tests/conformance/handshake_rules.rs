@@ -324,7 +324,7 @@ fn a_tls_key_update() {
 /// RFC 9001 §8.1
 #[test]
 fn no_application_protocol_in_common() {
-    let (none, ours, theirs): (&[&[u8]], &[&[u8]], &[&[u8]]) = (&[], &[b"ours"], &[b"theirs"]);
+    let [none, ours, theirs]: [&[&[u8]]; 3] = [&[], &[b"ours"], &[b"theirs"]];
     for version in VERSIONS {
         for (client, server) in [(ours, theirs), (none, theirs), (ours, none)] {
             let mut rig = Rig::new(version, Side::Server);

@@ -17,6 +17,8 @@ const ROUNDS: u64 = 40;
 struct Noise<'a> {
     rig: &'a mut Rig,
     rng: Rng,
+    /// The first packet number under updated keys.
+    key_update_at: u64,
     /// The end of the data sent so far on each stream.
     sent: BTreeMap<u64, u64>,
     /// How far the target's application has read each stream.
@@ -37,6 +39,7 @@ fn beside_an_honest_connection(mut round: impl FnMut(&mut Noise<'_>)) {
             round(&mut Noise {
                 rig: &mut rig,
                 rng: Rng::with_seed(seed),
+                key_update_at: 10 + seed % 100,
                 sent: BTreeMap::new(),
                 read: BTreeMap::new(),
                 writable: Vec::new(),
@@ -170,6 +173,7 @@ impl Noise<'_> {
         let (rng, rig) = (&mut self.rng, &mut *self.rig);
         rig.next_number += u64::from(rng.u8(..8) == 0);
         let mut packet = rig.packet(Kind::OneRtt, frames);
+        packet.updated = packet.number >= self.key_update_at;
         match rng.u8(..16) {
             0 => packet.stream = number(rng),
             1 => packet.offset += number(rng),

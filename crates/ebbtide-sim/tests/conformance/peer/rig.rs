@@ -35,7 +35,8 @@ pub(crate) struct Rig {
     has_real_peer: bool,
     /// How many connections each host had before this one.
     earlier: [usize; 2],
-    unread: Rc<RefCell<Vec<(Side, Vec<u8>)>>>,
+    /// Datagrams yet to be decoded, each with its sender.
+    unread: Rc<RefCell<Vec<(Side, Datagram)>>>,
 }
 
 impl Rig {
@@ -55,7 +56,7 @@ impl Rig {
         for (sender, link) in [(Side::Client, &mut sim.up), (Side::Server, &mut sim.down)] {
             let unread = unread.clone();
             link.tap(move |datagram| {
-                unread.borrow_mut().push((sender, datagram.data.clone()));
+                unread.borrow_mut().push((sender, datagram.clone()));
                 datagram.to.ip() != BARE.ip()
             });
         }
@@ -180,7 +181,7 @@ impl Rig {
     pub(crate) fn wait(&mut self, milliseconds: u64) {
         self.sim.run_for(Duration::from_millis(milliseconds));
         for (sender, datagram) in self.unread.take() {
-            let packets = self.session.open(sender, self.version, &datagram);
+            let packets = self.session.open(sender, self.version, &datagram.data);
             if sender == self.target {
                 self.heard.extend(packets);
             }
