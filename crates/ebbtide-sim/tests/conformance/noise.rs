@@ -177,7 +177,8 @@ impl Noise<'_> {
         match rng.u8(..16) {
             0 => packet.stream = number(rng),
             1 => packet.offset += number(rng),
-            2 => packet.offset_len = rng.usize(1..4),
+            // With a short offset, only the payload can make up the sample.
+            2 if packet.payload.len() >= 3 => packet.offset_len = rng.usize(1..4),
             _ => {}
         }
         let intact = rig.seal(&packet);
