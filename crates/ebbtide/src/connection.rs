@@ -10,10 +10,9 @@ use ebbtide_proto::{self as proto, WhenFull};
 
 use crate::rustls::pki_types::CertificateDer;
 use crate::shared::{ConnectionShared, ConnectionState, Topic};
-use crate::socket::{Port, UdpSocket};
 use crate::{
     ConnectionError, ConnectionStats, Dir, ExportError, HandshakeInfo, MigrateError, RecvStream,
-    SendDatagramError, SendStream, Side, StreamId, VarInt, Version, lock, now,
+    SendDatagramError, SendStream, Side, StreamId, VarInt, Version, migration, now,
 };
 
 /// How long a connection that nobody holds any more may take to deliver its finished streams.
@@ -153,20 +152,22 @@ impl Connection {
     /// Closes at once. Data that the peer has not acknowledged may never reach it.
     pub fn close(&self, code: VarInt, reason: &[u8]) {
         self.shared()
-            .update(|state| state.proto.close(now(), code, reason));
+            .update_now(|state| state.proto.close(now(), code, reason));
     }
 
     /// Closes once the peer has acknowledged everything written, or after `timeout` regardless.
     /// Succeeds if it did acknowledge it all, which does not prove that its application read it.
+    /// Streams that were reset or stopped do not count.
     ///
-    /// If this is cancelled after its first poll, the close still goes ahead.
+    /// If this is cancelled after its first poll, the close still goes ahead. Only the first call's
+    /// code, reason and timeout apply.
     pub async fn close_gracefully(
         &self,
         code: VarInt,
         reason: &[u8],
         timeout: Duration,
     ) -> Result<(), ConnectionError> {
-        self.shared().update(|state| {
+        self.shared().update_now(|state| {
             state
                 .proto
                 .close_when_delivered(code, reason, after(timeout))
@@ -207,39 +208,12 @@ impl Connection {
             .await
     }
 
-    /// Moves a client's connection to another socket, once the peer has answered there.
+    /// Moves a client's connection to another socket, once the peer has answered there. If another
+    /// move is under way, this waits for it first.
     ///
     /// If this is cancelled, a move that has begun still goes ahead.
     pub async fn migrate(&self, socket: std::net::UdpSocket) -> Result<(), MigrateError> {
-        let shared = self.shared();
-        let port = UdpSocket::new(socket).and_then(|socket| Port::new(socket, Some(shared.handle)));
-        let port = port.map_err(|error| MigrateError::Socket(error.into()))?;
-        let local = port.local();
-        self.shared().lock().check_open()?;
-        {
-            // The sockets of earlier moves close, but for the one in use.
-            let mut endpoint = lock(&shared.endpoint.state);
-            let current = shared.lock().proto.addresses().local;
-            endpoint.edit_ports(
-                |port| port.owner != Some(shared.handle) || port.is_at(current),
-                Some(port),
-            );
-        }
-
-        let start = |state: &mut ConnectionState| match state.proto.migrate(now(), local) {
-            Ok(()) => Some(Ok(state.migration_failures)),
-            Err(proto::MigrateError::NotAllowed) => Some(Err(MigrateError::NotAllowed)),
-            Err(_) => None,
-        };
-        let failures = shared.wait_for(Topic::Lifecycle, start).await??;
-        shared.update(|_| ());
-        let outcome = |state: &mut ConnectionState| match state.proto.addresses().local == local {
-            true => Some(Ok(())),
-            false => {
-                (state.migration_failures > failures).then_some(Err(MigrateError::Unreachable))
-            }
-        };
-        shared.wait_for(Topic::Lifecycle, outcome).await?
+        migration::migrate(self.shared(), socket).await
     }
 
     /// Switches both directions to new connection IDs.
@@ -349,7 +323,7 @@ fn queue_datagram(
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.0.update(|state| {
+        self.0.update_now(|state| {
             state
                 .proto
                 .close_when_delivered(0u32.into(), &[], after(LINGER))

@@ -8,6 +8,7 @@ use std::{fmt, io};
 
 use ebbtide_proto::{self as proto, Addresses};
 use tokio::sync::Notify;
+use tokio::task::coop::cooperative;
 
 use crate::driver::Driver;
 use crate::shared::{EndpointShared, EndpointState};
@@ -42,7 +43,8 @@ impl Endpoint {
     }
 
     /// An endpoint on a socket that you have bound. Its kernel buffers are raised if they are small.
-    /// Like every constructor, this fails outside a tokio runtime.
+    /// Like every constructor, this fails outside a tokio runtime, and panics in one whose I/O or
+    /// timers are not enabled.
     pub fn new(
         config: EndpointConfig,
         server: Option<ServerConfig>,
@@ -84,27 +86,34 @@ impl Endpoint {
     pub fn add_socket(&self, socket: std::net::UdpSocket) -> io::Result<SocketAddr> {
         let port = Port::new(UdpSocket::new(socket)?, None)?;
         let address = port.address;
-        self.update(|state| state.edit_ports(|_| true, Some(port)));
-        Ok(address)
+        self.update(|state| {
+            state.ports.first().ok_or_else(stopped)?;
+            state.edit_ports(|_| true, Some(port.into()));
+            Ok(address)
+        })
     }
 
     /// Replaces the first socket. The client connections on it move to the new one at once, without
     /// first checking that it works, as [`Connection::migrate`](crate::Connection::migrate) does.
     ///
-    /// The old socket goes on receiving until the next call.
+    /// The old socket stays open until the next call, for server connections and for peers whose
+    /// IP family the new one does not reach.
     pub fn rebind(&self, socket: std::net::UdpSocket) -> io::Result<()> {
         let port = Arc::new(Port::new(UdpSocket::new(socket)?, None)?);
         self.update(|state| {
             let old = state.ports.first().cloned().ok_or_else(stopped)?;
             let stale = state.previous_port.replace(old.address);
-            let kept = state
+            let (closing, kept): (Vec<_>, Vec<_>) = state
                 .ports
                 .iter()
-                .filter(|port| Some(port.address) != stale);
-            state.ports = std::iter::once(&port).chain(kept).cloned().collect();
+                .cloned()
+                .partition(|port| Some(port.address) == stale);
+            state.ports = std::iter::once(port.clone()).chain(kept).collect();
             for connection in state.connections.values() {
                 connection.update(|connection| {
-                    if old.is_at(connection.proto.addresses().local) {
+                    let Addresses { local, remote } = connection.proto.addresses();
+                    let displaced = closing.iter().chain([&old]).any(|port| port.is_at(local));
+                    if displaced && port.reach(remote).is_some() {
                         connection.proto.rebind(now(), port.local());
                     }
                 });
@@ -182,18 +191,12 @@ impl Endpoint {
     ///
     /// Cancel safe: no attempt is lost.
     pub async fn accept(&self) -> Option<Incoming> {
-        loop {
-            let event = self.shared().incoming.notified();
-            {
-                let mut state = self.lock();
-                match state.incoming.pop_front() {
-                    Some(incoming) => return Some(Incoming::new(self.clone(), incoming)),
-                    None if state.closed => return None,
-                    None => {}
-                }
-            }
-            event.await;
-        }
+        let attempt = |state: &mut EndpointState| match state.incoming.pop_front() {
+            None if !state.closed => None,
+            attempt => Some(attempt),
+        };
+        let attempt = self.wait_for(&self.shared().incoming, attempt).await?;
+        Some(Incoming::new(self.clone(), attempt))
     }
 
     /// Closes every connection at once, and makes no more.
@@ -213,13 +216,8 @@ impl Endpoint {
     ///
     /// Cancel safe.
     pub async fn wait_idle(&self) {
-        loop {
-            let event = self.shared().idle.notified();
-            if self.open_connections() == 0 {
-                return;
-            }
-            event.await;
-        }
+        let idle = |state: &mut EndpointState| (state.open_connections == 0).then_some(());
+        self.wait_for(&self.shared().idle, idle).await;
     }
 
     /// How many connections are being set up, are open, or have yet to send their close.
@@ -233,6 +231,24 @@ impl Endpoint {
 
     fn lock(&self) -> MutexGuard<'_, EndpointState> {
         lock(&self.shared().state)
+    }
+
+    /// Tries `attempt` now and after each of `events`, until it yields.
+    async fn wait_for<T>(
+        &self,
+        events: &Notify,
+        attempt: impl Fn(&mut EndpointState) -> Option<T>,
+    ) -> T {
+        cooperative(async {
+            loop {
+                let event = events.notified();
+                if let Some(outcome) = attempt(&mut self.lock()) {
+                    return outcome;
+                }
+                event.await;
+            }
+        })
+        .await
     }
 
     /// Changes the endpoint, and has the driver act on that.

@@ -88,7 +88,8 @@ pub enum MigrateError {
     /// Only a client migrates, and only if the server allows it.
     #[error("this end of the connection may not migrate")]
     NotAllowed,
-    /// The peer did not answer at the new socket; the connection stays on the old one.
+    /// The peer did not answer at the new socket, or the connection was moved elsewhere first. It
+    /// carries on where it is.
     #[error("the peer cannot be reached from the new socket")]
     Unreachable,
     /// The socket could not be set up.

@@ -37,6 +37,7 @@ mod connection;
 mod driver;
 mod endpoint;
 mod error;
+mod migration;
 mod recv_stream;
 mod send_stream;
 mod shared;

@@ -90,14 +90,11 @@ impl RecvStream {
         if len <= self.ahead.len() {
             return Ok(self.ahead.split_to(len));
         }
-        let ahead = std::mem::take(&mut self.ahead);
-        _ = self
-            .connection
-            .shared()
-            .lock()
-            .proto
-            .streams()
-            .unread(self.id, &ahead);
+        if !self.ahead.is_empty() {
+            let ahead = std::mem::take(&mut self.ahead);
+            let mut state = self.connection.shared().lock();
+            _ = state.proto.streams().unread(self.id, &ahead);
+        }
         let message = poll_fn(|cx| {
             self.poll_with(cx, |streams, id| streams.read_contiguous(id, len).map(Some))
         });
@@ -108,6 +105,9 @@ impl RecvStream {
     ///
     /// Cancel safe: no data is lost.
     pub async fn read(&mut self, buffer: &mut [u8]) -> Result<Option<usize>, ReadError> {
+        if buffer.is_empty() {
+            return Ok(Some(0));
+        }
         let mut buffer = ReadBuf::new(buffer);
         let more = poll_fn(|cx| self.poll_copy(cx, &mut buffer)).await?;
         Ok(more.map(|()| buffer.filled().len()))

@@ -58,10 +58,22 @@ impl SendStream {
     /// Queues all of `data` without copying it. The bytes are kept until they are acknowledged.
     ///
     /// Not cancel safe: part of it may have been written.
-    /// [`poll_write_chunk`](Self::poll_write_chunk) keeps track of how much.
+    /// [`write_all_chunks`](Self::write_all_chunks) keeps track of how much.
     pub async fn write_chunk(&mut self, mut data: Bytes) -> Result<(), WriteError> {
         while !data.is_empty() {
             poll_fn(|cx| self.poll_write_chunk(cx, &mut data)).await?;
+        }
+        Ok(())
+    }
+
+    /// Queues each of `chunks` in turn without copying it, and leaves them all empty.
+    ///
+    /// Cancel safe: `chunks` holds exactly what has not been written, so a second call carries on.
+    pub async fn write_all_chunks(&mut self, chunks: &mut [Bytes]) -> Result<(), WriteError> {
+        for chunk in chunks {
+            while !chunk.is_empty() {
+                poll_fn(|cx| self.poll_write_chunk(cx, chunk)).await?;
+            }
         }
         Ok(())
     }

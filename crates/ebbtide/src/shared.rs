@@ -12,6 +12,8 @@ use std::time::Instant;
 use ebbtide_proto::{self as proto, ConnectionHandle, Event, Reply};
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+use tokio::task::coop::cooperative;
 
 use crate::socket::Port;
 use crate::{ClientConfig, ConnectionError, StreamId, VarInt, lock};
@@ -112,13 +114,13 @@ impl EndpointState {
     }
 
     /// Keeps the sockets that `keep` accepts, and adds `new` after them.
-    pub(crate) fn edit_ports(&mut self, keep: impl Fn(&Port) -> bool, new: Option<Port>) {
+    pub(crate) fn edit_ports(&mut self, keep: impl Fn(&Port) -> bool, new: Option<Arc<Port>>) {
         self.ports = self
             .ports
             .iter()
             .filter(|port| keep(port))
             .cloned()
-            .chain(new.map(Arc::new))
+            .chain(new)
             .collect();
     }
 }
@@ -186,6 +188,13 @@ impl ConnectionShared {
         result
     }
 
+    /// The same for a change that cannot wait. While its socket is full, a connection stays on the
+    /// agenda of a driver that sleeps.
+    pub(crate) fn update_now(self: &Arc<Self>, change: impl FnOnce(&mut ConnectionState)) {
+        self.update(change);
+        self.endpoint.wake_driver(None);
+    }
+
     /// The same for a change to streams, most of which leave the driver nothing to do.
     #[inline]
     pub(crate) fn update_streams<T>(
@@ -207,6 +216,11 @@ impl ConnectionShared {
         }
     }
 
+    /// Completes at the first event on `topic` after this call, polled or not.
+    pub(crate) fn next_event(&self, topic: Topic) -> Notified<'_> {
+        self.topics[topic as usize].notified()
+    }
+
     /// Tries `attempt` now and after each event on `topic`, until it yields or the connection ends.
     /// The future holds no state, so cancelling it loses nothing.
     pub(crate) async fn wait_for<T>(
@@ -214,18 +228,22 @@ impl ConnectionShared {
         topic: Topic,
         mut attempt: impl FnMut(&mut ConnectionState) -> Option<T>,
     ) -> Result<T, ConnectionError> {
-        loop {
-            let event = self.topics[topic as usize].notified();
-            let outcome = |state: &mut ConnectionState| {
-                attempt(state)
-                    .map(Ok)
-                    .or_else(|| state.check_open().err().map(Err))
-            };
-            if let Some(outcome) = self.update_streams(outcome) {
-                return outcome;
+        // A loop over calls that are always ready must not keep the driver from its thread.
+        cooperative(async {
+            loop {
+                let event = self.next_event(topic);
+                let outcome = |state: &mut ConnectionState| {
+                    attempt(state)
+                        .map(Ok)
+                        .or_else(|| state.check_open().err().map(Err))
+                };
+                if let Some(outcome) = self.update_streams(outcome) {
+                    return outcome;
+                }
+                event.await;
             }
-            event.await;
-        }
+        })
+        .await
     }
 
     /// Turns the core's events into wake-ups. Those of streams go to `wakers`, for after the lock.

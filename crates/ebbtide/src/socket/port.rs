@@ -2,17 +2,23 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use ebbtide_proto::{Addresses, ConnectionHandle};
 
 use super::{Ecn, Outgoing, Received, Socket, canonical};
+use crate::{lock, now};
 
 /// Extras that a kernel or driver may refuse, in the order in which we do without them.
 const SEGMENTATION: u8 = 1;
 const ECN_MARK: u8 = 2;
 const SOURCE_ADDRESS: u8 = 4;
+
+/// How long a refused source address goes unused. It may belong to a link that comes back.
+const SOURCE_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) struct Port {
@@ -21,6 +27,9 @@ pub(crate) struct Port {
     /// The connection that migrated to this socket, which closes with it.
     pub(crate) owner: Option<ConnectionHandle>,
     refused: AtomicU8,
+    /// The source address that was refused last, and when. That says nothing of the others: it may
+    /// have left the host, or be a broadcast address that a stranger wrote to.
+    refused_source: Mutex<Option<(IpAddr, Instant)>>,
 }
 
 /// What became of a send.
@@ -39,6 +48,7 @@ impl Port {
             socket: Box::new(socket),
             owner,
             refused: AtomicU8::new(0),
+            refused_source: Mutex::default(),
         })
     }
 
@@ -131,6 +141,9 @@ impl Port {
         wanted: Outgoing<'_>,
     ) -> Poll<io::Result<usize>> {
         let mut without = self.refused.load(Relaxed);
+        if without & SOURCE_ADDRESS != 0 && !self.is_paused(wanted.source) {
+            without &= !SOURCE_ADDRESS;
+        }
         let mut untried = [
             (SEGMENTATION, wanted.contents.len() > wanted.segment_size),
             (ECN_MARK, wanted.ecn != Ecn::NotEct),
@@ -142,8 +155,7 @@ impl Port {
             let outgoing = strip(wanted, without);
             let Err(error) = ready!(self.socket.poll_send(cx, &outgoing)) else {
                 if let Some(extra) = suspect {
-                    self.refused.fetch_or(extra, Relaxed);
-                    tracing::info!(socket = %self.address, "the system refuses {}; going on without", name(extra));
+                    self.give_up(extra, wanted.source);
                 }
                 return Poll::Ready(Ok(outgoing.contents.len()));
             };
@@ -154,6 +166,22 @@ impl Port {
                 _ => return Poll::Ready(Err(error)),
             }
         }
+    }
+
+    #[cold]
+    fn give_up(&self, extra: u8, source: Option<IpAddr>) {
+        if extra == SOURCE_ADDRESS {
+            *lock(&self.refused_source) = source.map(|ip| (ip, now()));
+        }
+        if self.refused.fetch_or(extra, Relaxed) & extra == 0 {
+            tracing::info!(socket = %self.address, "the system refuses {}; going on without", name(extra));
+        }
+    }
+
+    #[cold]
+    fn is_paused(&self, source: Option<IpAddr>) -> bool {
+        lock(&self.refused_source)
+            .is_some_and(|(ip, since)| source == Some(ip) && now() < since + SOURCE_PAUSE)
     }
 }
 
@@ -175,7 +203,7 @@ fn name(extra: u8) -> &'static str {
     match extra {
         SEGMENTATION => "segmentation offload",
         ECN_MARK => "ECN marks",
-        _ => "a choice of source address",
+        _ => "a source address",
     }
 }
 
