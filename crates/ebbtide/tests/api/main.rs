@@ -1,0 +1,14 @@
+//! The tokio API, over real loopback sockets.
+
+mod cancellation;
+mod closing;
+mod datagrams;
+mod events;
+mod faulty;
+mod handshake;
+mod migration;
+mod runtime;
+mod sockets;
+mod streams;
+mod support;
+mod transfer;
