@@ -10,6 +10,7 @@ use crate::crypto::keys::Layout;
 use crate::crypto::random;
 use crate::limits::{BASE_MTU, MAX_BATCH_BYTES, MAX_BATCH_PACKETS};
 use crate::path::RouteId;
+use crate::path::ecn::EcnState;
 use crate::quic::builder::{Builder, Built, Draft, Header};
 use crate::recovery::sent::Traits;
 use crate::wire::frame::Frame;
@@ -275,7 +276,9 @@ impl Connection {
         if allowed == 0 && !self.is_ack_due(now) {
             return None;
         }
-        let marks = if cautious {
+        // Outside a test, nothing would show that the path had begun to drop bare ACKs for their mark.
+        let unwatched = allowed == 0 && self.path.link.ecn == EcnState::Capable;
+        let marks = if cautious || unwatched {
             0
         } else {
             self.path.link.ecn.marks_left()
