@@ -90,7 +90,9 @@ impl Lifecycle {
     }
 
     pub(super) fn on_timeout(&mut self, now: Instant) {
-        if self.deadline().is_some_and(|until| until <= now) {
+        // On a stalled machine the period can pass before the close has had its turn to leave.
+        let unsent = matches!(self.state, State::Closing { due: true, .. });
+        if !unsent && self.deadline().is_some_and(|until| until <= now) {
             self.state = State::Drained;
         }
     }
