@@ -1,5 +1,6 @@
 //! The protocol's behaviour on a simulated network.
 
+mod churn;
 mod congestion;
 mod datagrams;
 mod delivery;

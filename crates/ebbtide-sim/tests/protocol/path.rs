@@ -254,3 +254,15 @@ fn marking_resumes_after_an_outage() {
         assert!(marks_packets(&mut sim, pair));
     }
 }
+
+/// No probe timeout covers a packet that holds only an ACK.
+#[test]
+fn a_download_survives_when_the_way_back_starts_to_drop_marked_packets() {
+    for mut sim in sims_on(narrow()) {
+        let pair = settled(&mut sim);
+        exchange(&mut sim, pair, 30_000);
+        assert!(path(&mut sim, pair, Side::Client).ecn);
+        sim.up.conditions.ecn = EcnBehaviour::Drop;
+        assert!(download(&mut sim, pair, 2_000_000) < ms(3000));
+    }
+}
