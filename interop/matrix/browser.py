@@ -34,7 +34,7 @@ def command(origin: str, path: str, fingerprint: str, folder: Path) -> list[str]
         "--disable-gpu",
         "--no-first-run",
         f"--user-data-dir={folder / 'profile'}",
-        # Nothing but the relay can be reached, by name or by address.
+        # Requests for anything but the relay fail at once.
         f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {host}",
         "--no-proxy-server",
         "--disable-background-networking",
