@@ -149,6 +149,17 @@ fn a_lost_close_is_repeated_to_a_peer_that_goes_on_sending() {
 }
 
 #[test]
+fn a_close_still_leaves_after_a_stall_longer_than_the_closing_period() {
+    for mut sim in sims() {
+        let pair = settled(&mut sim);
+        close(&mut sim, pair, Side::Client);
+        sim.now += ms(1000);
+        assert_closed_by_application(await_end(&mut sim, pair, Side::Server));
+        assert!(sim.end(pair, Side::Client).is_drained());
+    }
+}
+
+#[test]
 fn a_close_during_the_handshake_hides_the_reason_of_the_application() {
     for mut sim in sims() {
         let handle = sim.start();
