@@ -342,6 +342,8 @@ pub(crate) fn usage_error(error: &clap::Error) -> Error {
         .split("\n\n")
         .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"))
         .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+        // A mistyped flag is far likelier than a value that starts with a dash.
+        .filter(|part| !part.starts_with("tip: to pass"))
         .collect();
     let cause = parts.join("; ");
     Error::usage(format!(

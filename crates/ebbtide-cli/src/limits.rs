@@ -67,6 +67,11 @@ pub(crate) const FAILURES_SHOWN: usize = 20;
 pub(crate) const READ_CHUNK: usize = 128 * KIB;
 /// Read buffers kept for reuse; a fresh one must be zeroed and faulted in.
 pub(crate) const POOLED_CHUNKS: usize = 128;
+/// Every response holds a chunk while its client is not reading. Beyond this many bytes in all,
+/// reads shrink to [`LEAN_READ_CHUNK`].
+pub(crate) const LENT_BYTES: usize = 256 * MIB;
+/// Keeps a connection's [`REQUESTS_PER_CONNECTION`] stalled responses within a few megabytes.
+pub(crate) const LEAN_READ_CHUNK: usize = 8 * KIB;
 /// Received bytes that may wait for the disk, per file. Flow control holds back the rest.
 pub(crate) const WRITE_QUEUE: usize = MIB;
 /// Up to this size, fetching a file again is cheaper than recording how to resume it.

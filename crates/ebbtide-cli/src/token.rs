@@ -21,7 +21,7 @@ pub(crate) fn run(path: &Path) -> Result<()> {
     aws_lc_rs::rand::fill(&mut secret)
         .map_err(|_| Error::new(Kind::Io, "the system gives no random numbers; try again"))?;
     let token = hex::encode(secret);
-    if path.exists() {
+    if path.is_file() {
         // A slip of the hand must not append to, say, a key.
         read(path)?;
     }

@@ -1,7 +1,9 @@
 //! Runs many transfers at once within a budget, and keeps the record of how each ended.
 
 use std::cell::{Cell, RefCell};
+use std::cmp::Ordering;
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::path::Path;
 
 use futures_util::StreamExt;
@@ -270,30 +272,51 @@ fn tally(records: &[Record]) -> String {
     }
 }
 
-/// Counts the times that a file had to be begun again, which must not go on for ever.
+/// Notices a file that keeps moving bytes without coming nearer to its end.
 #[derive(Default)]
 pub(super) struct Setbacks {
-    last_start: Option<(u64, u64)>,
-    count: u32,
+    /// The last attempt's offset, and the bytes moved before it.
+    last: Option<(u64, u64)>,
+    /// Attempts that began behind the one before.
+    restarts: u32,
+    /// Attempts in a row whose bytes were all for nothing.
+    standstills: u32,
 }
 
 impl Setbacks {
     /// An attempt starts at `offset`, after earlier ones have `moved` that many bytes.
-    pub(super) fn check(
-        &mut self,
-        what: impl std::fmt::Display,
-        offset: u64,
-        moved: u64,
-    ) -> Result<()> {
-        let before = self.last_start.replace((offset, moved));
-        let wasted =
-            before.is_some_and(|(start, then)| offset == 0 && moved > then || offset < start);
-        self.count += u32::from(wasted);
-        if self.count < limits::ATTEMPTS {
+    pub(super) fn check(&mut self, what: impl Display, offset: u64, moved: u64) -> Result<()> {
+        if let Some((last_offset, moved_before)) = self.last.replace((offset, moved)) {
+            match offset.cmp(&last_offset) {
+                Ordering::Less => self.restarts += 1,
+                Ordering::Equal => self.standstills += u32::from(moved > moved_before),
+                Ordering::Greater => self.standstills = 0,
+            }
+        }
+        if self.restarts.max(self.standstills) < limits::ATTEMPTS {
             return Ok(());
         }
         let message =
             format!("{what} keeps changing or breaking off; run this again once it is at rest");
         Err(Error::new(Kind::Changed, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn attempts_allowed(offset: impl Fn(u64) -> u64) -> usize {
+        let mut setbacks = Setbacks::default();
+        (0..100)
+            .take_while(|attempt| setbacks.check("", offset(*attempt), *attempt).is_ok())
+            .count()
+    }
+
+    #[test]
+    fn only_a_transfer_that_gets_nowhere_is_given_up() {
+        assert_eq!(attempts_allowed(|attempt| attempt / 3), 100);
+        assert_eq!(attempts_allowed(|_| 7), 5);
+        assert_eq!(attempts_allowed(|attempt| attempt % 2), 10);
     }
 }

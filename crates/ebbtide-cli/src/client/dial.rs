@@ -3,12 +3,14 @@
 //! A new carrier joins here, as one more contender in [`Dialer::race`].
 
 use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebbtide::{ClientConfig, Connection, Endpoint, VarInt, Version};
+use ebbtide::{ClientConfig, Connection, ConnectionError, Endpoint, VarInt, Version};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, timeout};
@@ -38,6 +40,12 @@ impl Patience {
         }
     }
 
+    /// Ends a little before patience does, so that the handshake can still say what went wrong.
+    fn handshake_timeout(self) -> Duration {
+        let limit = self.first_connection.unwrap_or(Duration::MAX);
+        limit.min(limits::CONNECT_TIMEOUT).mul_f32(0.9)
+    }
+
     /// Short enough that a dead connection is replaced before the transfer is given up.
     fn idle_timeout(self) -> Duration {
         let third = self.stall.map_or(Duration::MAX, |stall| stall / 3);
@@ -54,8 +62,8 @@ pub(crate) struct Dialer {
     tcp: Option<tcp::Connector>,
     /// One for IPv4 and one for IPv6, each made when first needed.
     endpoints: [OnceCell<Endpoint>; 2],
-    /// Why TCP has not connected either, for the message if nothing does.
-    tcp_trouble: RefCell<Option<String>>,
+    /// What is known of why each protocol has not connected, for the message if none does.
+    clues: RefCell<BTreeMap<&'static str, String>>,
 }
 
 impl Dialer {
@@ -73,7 +81,7 @@ impl Dialer {
         settings
             .max_idle_timeout(Some(idle))
             .keep_alive_interval(Some(idle / 4));
-        settings.handshake_timeout(Some(limits::CONNECT_TIMEOUT));
+        settings.handshake_timeout(Some(patience.handshake_timeout()));
 
         let mut quic = ClientConfig::new(Arc::new(tls.clone())).map_err(transport::refused)?;
         quic.alpn(&[alpn]).transport_config(Arc::new(settings));
@@ -92,7 +100,7 @@ impl Dialer {
             quic,
             tcp,
             endpoints: Default::default(),
-            tcp_trouble: RefCell::default(),
+            clues: RefCell::default(),
         })
     }
 
@@ -102,13 +110,18 @@ impl Dialer {
         server: &Origin,
         attempt: impl AsyncFn(&[SocketAddr]) -> Result<T, Fault>,
     ) -> Result<T> {
+        let silence = self
+            .patience
+            .handshake_timeout()
+            .min(self.patience.idle_timeout())
+            / 2;
         let attempts = async {
             let addresses = resolve(server).await?;
             loop {
                 let started = Instant::now();
                 match attempt(&addresses).await {
                     // Only silence is worth waiting out; a refusal would come again.
-                    Err(Fault::Lost(_)) if started.elapsed() >= limits::MIN_IDLE_TIMEOUT => {}
+                    Err(Fault::Lost(_)) if started.elapsed() >= silence => {}
                     outcome => return outcome.map_err(Fault::into_error),
                 }
             }
@@ -117,15 +130,12 @@ impl Dialer {
             return attempts.await;
         };
         timeout(limit, attempts).await.unwrap_or_else(|_| {
-            let tcp = self
-                .tcp_trouble
-                .take()
-                .map(|cause| format!(" (and over TCP: {cause})"));
+            let describe = |(protocol, clue)| format!(" (over {protocol}: {clue})");
+            let clues: String = self.clues.take().into_iter().map(describe).collect();
             let message = format!(
-                "the connection to {server} timed out after {} s{}; check the address, that the \
+                "the connection to {server} timed out after {} s{clues}; check the address, that the \
                  server is running, and that UDP gets through",
                 limit.as_secs_f64(),
-                tcp.unwrap_or_default(),
             );
             Err(Error::new(Kind::Connect, message))
         })
@@ -179,7 +189,7 @@ impl Dialer {
                         started.elapsed(),
                     );
                 }
-                Err(error) => *self.tcp_trouble.borrow_mut() = Some(error.to_string()),
+                Err(error) => self.note_clue("TCP", &error),
             }
         }
     }
@@ -199,6 +209,11 @@ impl Dialer {
             let endpoint = self.endpoint(address).map_err(|error| unusable(&error))?;
             let connecting = endpoint.connect_with(self.quic.clone(), address, &server.host);
             let connection = connecting.map_err(|error| unusable(&error))?.await;
+            if let Err(ConnectionError::TimedOut(timeout)) = &connection
+                && let Some(error) = timeout.last_send_error()
+            {
+                self.note_clue("UDP", error);
+            }
             connection.map_err(|error| Fault::of_quic(server, &error))
         });
         let mut last = unusable(&"it has no address");
@@ -226,7 +241,11 @@ impl Dialer {
         }
     }
 
-    fn endpoint(&self, remote: SocketAddr) -> std::io::Result<&Endpoint> {
+    fn note_clue(&self, protocol: &'static str, error: &io::Error) {
+        self.clues.borrow_mut().insert(protocol, error.to_string());
+    }
+
+    fn endpoint(&self, remote: SocketAddr) -> io::Result<&Endpoint> {
         let (slot, local) = match remote {
             SocketAddr::V4(_) => (&self.endpoints[0], (Ipv4Addr::UNSPECIFIED, 0).into()),
             SocketAddr::V6(_) => (&self.endpoints[1], (Ipv6Addr::UNSPECIFIED, 0).into()),

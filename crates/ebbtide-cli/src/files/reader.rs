@@ -8,7 +8,8 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -43,7 +44,7 @@ impl FileBody {
             Some(waiting) => waiting,
             None => {
                 let (offset, version) = (self.remaining.start, self.version);
-                let mut buffer = Buffer::new(self.remaining.end - offset);
+                let mut buffer = POOL.lend(self.remaining.end - offset);
                 if let Some(length) = self.strategy.read_now(&self.file, buffer.space(), offset) {
                     return Poll::Ready(buffer.seal(length, &self.file, version));
                 }
@@ -130,28 +131,63 @@ impl Strategy {
     }
 }
 
-/// Last in, first out, so that the buffer most likely to be in the CPU's cache is used next.
-static POOL: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+static POOL: Pool = Pool::new();
 
-/// Goes back to the pool when the transport drops its last slice, once that is acknowledged.
-struct Buffer {
-    storage: Vec<u8>,
-    length: usize,
+struct Pool {
+    /// Last in, first out, so that the buffer most likely to be in the CPU's cache is used next.
+    spare: Mutex<Vec<Vec<u8>>>,
+    lent: AtomicUsize,
 }
 
-impl Buffer {
-    fn new(wanted: u64) -> Self {
-        let length = wanted.min(limits::READ_CHUNK as u64) as usize;
-        // Hundreds of small files may be in flight; each takes only what it needs.
-        let reused = (length == limits::READ_CHUNK)
-            .then(|| POOL.lock().unwrap_or_else(PoisonError::into_inner).pop())
-            .flatten();
+impl Pool {
+    const fn new() -> Self {
         Self {
+            spare: Mutex::new(Vec::new()),
+            lent: AtomicUsize::new(0),
+        }
+    }
+
+    fn lend(&'static self, wanted: u64) -> Buffer {
+        let chunk = match self.lent.load(Relaxed) < limits::LENT_BYTES {
+            true => limits::READ_CHUNK,
+            false => limits::LEAN_READ_CHUNK,
+        };
+        // Hundreds of small files may be in flight; each takes only what it needs.
+        let length = wanted.min(chunk as u64) as usize;
+        self.lent.fetch_add(length, Relaxed);
+        let reused = if length == limits::READ_CHUNK {
+            self.spare().pop()
+        } else {
+            None
+        };
+        Buffer {
+            pool: self,
             storage: reused.unwrap_or_else(|| vec![0; length]),
             length,
         }
     }
 
+    fn take_back(&self, storage: Vec<u8>) {
+        self.lent.fetch_sub(storage.len(), Relaxed);
+        let mut spare = self.spare();
+        if storage.len() == limits::READ_CHUNK && spare.len() < limits::POOLED_CHUNKS {
+            spare.push(storage);
+        }
+    }
+
+    fn spare(&self) -> MutexGuard<'_, Vec<Vec<u8>>> {
+        self.spare.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Goes back to the pool when the transport drops its last slice, once that is acknowledged.
+struct Buffer {
+    pool: &'static Pool,
+    storage: Vec<u8>,
+    length: usize,
+}
+
+impl Buffer {
     fn space(&mut self) -> &mut [u8] {
         &mut self.storage
     }
@@ -176,12 +212,7 @@ impl AsRef<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.storage.len() == limits::READ_CHUNK {
-            let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-            if pool.len() < limits::POOLED_CHUNKS {
-                pool.push(std::mem::take(&mut self.storage));
-            }
-        }
+        self.pool.take_back(std::mem::take(&mut self.storage));
     }
 }
 
@@ -204,6 +235,21 @@ mod tests {
         let version = Version::of(&file.metadata().unwrap());
         let body = FileBody::new(file.into(), version, 3..SIZE as u64);
         (content.split_off(3), FileBody { strategy, ..body })
+    }
+
+    #[test]
+    fn buffers_are_reused_and_shrink_while_too_many_are_out() {
+        static POOL: Pool = Pool::new();
+        POOL.lend(u64::MAX).space().fill(7);
+        assert_eq!(POOL.lend(u64::MAX).space(), [7; limits::READ_CHUNK]);
+
+        let held: Vec<_> = (0..limits::LENT_BYTES / limits::READ_CHUNK)
+            .map(|_| POOL.lend(u64::MAX))
+            .collect();
+        assert_eq!(POOL.lend(u64::MAX).length, limits::LEAN_READ_CHUNK);
+        drop(held);
+        assert_eq!(POOL.spare().len(), limits::POOLED_CHUNKS);
+        assert_eq!(POOL.lend(u64::MAX).length, limits::READ_CHUNK);
     }
 
     #[tokio::test]

@@ -51,8 +51,10 @@ pub(super) async fn respond(
 
 fn find(site: &Site, place: &Place, format: Format) -> io::Result<Found> {
     let open = |path: &Path| {
+        // Asked twice, since a renewal may replace the key between the asking and the opening.
+        let hidden = site.secrets.hidden();
         let (file, version) = folder::open_file(&place.root, path)?;
-        match site.secrets.hidden().contains(&version.id) {
+        match hidden.contains(&version.id) || site.secrets.hidden().contains(&version.id) {
             true => Err(io::Error::from(io::ErrorKind::NotFound)),
             false => Ok(Found::File {
                 file,

@@ -25,7 +25,12 @@ pub(crate) fn server_config(
     client_ca: Option<&Path>,
     cipher: Option<CipherChoice>,
 ) -> Result<rustls::ServerConfig> {
-    let provider = provider(cipher);
+    let mut provider = provider(cipher);
+    // rustls would ask every client without ML-KEM to start again with P-384, whatever key shares
+    // it sent. All of them have P-256 (RFC 8446, section 9.1).
+    Arc::make_mut(&mut provider)
+        .kx_groups
+        .retain(|group| group.name() != NamedGroup::secp384r1);
     let builder = rustls::ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(unusable)?;

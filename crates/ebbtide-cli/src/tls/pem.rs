@@ -110,8 +110,12 @@ impl Bundle {
         while let Some(after) = self.add_certificate(rest) {
             rest = after;
         }
-        if rest.len() == der.len() && !self.add_key(der) {
-            self.others.extend(recognise(der).map(str::to_owned));
+        if rest.len() == der.len() {
+            // A PKCS#12 bundle begins just as a key does.
+            match recognise(der) {
+                Some(container) => self.add_other(container),
+                None => self.add_key(der),
+            };
         }
     }
 
