@@ -1,0 +1,13 @@
+//! Runs the real binary, on loopback and in temporary folders.
+
+mod access;
+mod certificates;
+mod command_line;
+mod confinement;
+mod crashes;
+mod download;
+mod http;
+mod perf;
+mod support;
+mod trees;
+mod upload;
