@@ -5,7 +5,7 @@
 //! a packet that landed in the wrong place is moved back and handled like any other.
 
 use crate::crypto::aead::PacketKey;
-use crate::stream::{StreamId, Streams, Vacancy};
+use crate::stream::{Arrival, StreamId, Streams, Vacancy};
 use crate::wire::frame::{Chunk, Frame, Frames, sole_stream_frame};
 use crate::wire::header::TAG_LEN;
 use crate::wire::protected::Truncated;
@@ -65,6 +65,7 @@ pub(crate) struct Landed {
     pub(crate) at: usize,
     /// Whether the packet holds nothing else, in which case none of the payload is plaintext.
     pub(crate) alone: bool,
+    pub(crate) arrival: Arrival<'static>,
 }
 
 pub(crate) struct Forged;
@@ -157,8 +158,14 @@ fn sort_out(
         let at = position(plaintext, data);
         // With nothing borrowed, a forward packet's block is empty and can start anywhere.
         let in_place = at == vacancy.borrowed || (!reversed && vacancy.borrowed == 0);
-        (in_place && (chunk.id, chunk.offset) == (id, vacancy.offset) && chunk.len > 0)
-            .then_some(Landed { chunk, at, alone })
+        (in_place && (chunk.id, chunk.offset) == (id, vacancy.offset) && chunk.len > 0).then_some(
+            Landed {
+                chunk,
+                at,
+                alone,
+                arrival: vacancy.arrival,
+            },
+        )
     };
     if !keep_fields
         && let Some((chunk, data)) = sole_stream_frame(plaintext, reversed)

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::pool::{Memory, Pool};
+use super::pool::{Block, Memory, Pool};
 use super::recv_buffer::{RecvBuffer, Supply};
 use super::window::Window;
 use super::{Control, Half, StreamId, StreamMap, Streams};
 use crate::error::{Code, TransportError};
-use crate::limits::{STREAM_GAPS, WINDOW_PER_GAP};
+use crate::limits::{LARGE_FRAME, STREAM_GAPS, WINDOW_PER_GAP};
 use crate::wire::frame::Chunk;
 use crate::wire::protected::Truncated;
 use crate::{Event, TransportConfig, VarInt};
@@ -21,6 +21,9 @@ pub(super) struct Receiver {
     pub(super) credited: u64,
     pub(super) memory: Memory,
     pub(super) copied: u64,
+    /// Where a large packet lands if its stream has no room ready, as when the packet opens the
+    /// stream or the MTU has just risen. The stream then takes the block over.
+    spare: Option<Block>,
 }
 
 pub(super) struct Recv {
@@ -55,6 +58,8 @@ pub(crate) enum Arrival<'a> {
     Elsewhere(&'a [u8]),
     /// In a [`Vacancy`] of its stream, at its own offset.
     InPlace,
+    /// At the start of the connection's spare block.
+    InSpare,
 }
 
 /// What became of a STREAM frame.
@@ -73,6 +78,8 @@ pub(crate) struct Vacancy<'a> {
     pub(crate) offset: u64,
     /// How many leading bytes hold unread data, which must be put back whatever happens.
     pub(crate) borrowed: usize,
+    /// How to report data that lands here.
+    pub(crate) arrival: Arrival<'static>,
 }
 
 impl Receiver {
@@ -84,6 +91,7 @@ impl Receiver {
             credited: 0,
             memory: Memory::new(pool),
             copied: 0,
+            spare: None,
         }
     }
 
@@ -99,6 +107,12 @@ impl Receiver {
             busy: false,
         };
         self.streams.insert(id, Box::new(stream));
+    }
+
+    fn drop_spare(&mut self) {
+        if let Some(block) = self.spare.take() {
+            self.memory.give(block);
+        }
     }
 
     /// Grows the connection's window towards `wanted`, as far as the endpoint's budget allows.
@@ -174,12 +188,19 @@ impl Streams {
         offset: Truncated,
         len: usize,
     ) -> Option<Vacancy<'_>> {
-        let buffer = &mut self.receiver.streams.get_mut(&id)?.buffer;
-        let offset = offset.expand(buffer.ready_offset());
+        let Receiver { streams, spare, .. } = &mut self.receiver;
+        let buffer = streams.get_mut(&id).map(|stream| &mut stream.buffer);
+        let offset = offset.expand(buffer.as_ref().map_or(0, |buffer| buffer.ready_offset()));
+        let (bytes, arrival) = match buffer.and_then(|buffer| buffer.vacancy(offset, len)) {
+            Some(bytes) => (bytes, Arrival::InPlace),
+            None if len < LARGE_FRAME || id.0 == 0 => return None,
+            None => (spare.as_mut()?.data.get_mut(..len)?, Arrival::InSpare),
+        };
         Some(Vacancy {
-            bytes: buffer.vacancy(offset, len)?,
+            bytes,
             offset,
             borrowed: 0,
+            arrival,
         })
     }
 
@@ -198,6 +219,7 @@ impl Streams {
             bytes,
             offset,
             borrowed,
+            arrival: Arrival::InPlace,
         })
     }
 
@@ -220,9 +242,7 @@ impl Streams {
         chunk: Chunk,
         arrival: Arrival<'_>,
     ) -> Result<Outcome, TransportError> {
-        if matches!(arrival, Arrival::Elsewhere(_))
-            && !self.receiver.streams.contains_key(&chunk.id)
-        {
+        if !matches!(arrival, Arrival::InPlace) && !self.receiver.streams.contains_key(&chunk.id) {
             self.admit(chunk.id, Half::Receiving)?;
         }
         let receiver = &mut self.receiver;
@@ -248,9 +268,16 @@ impl Streams {
         };
         match arrival {
             Arrival::InPlace => stream.buffer.commit(range, supply),
-            Arrival::Elsewhere(data) => {
-                receiver.copied += stream.buffer.insert(chunk.offset, data, supply)
+            Arrival::InSpare => {
+                let block = receiver.spare.take().expect("the data landed in it");
+                receiver.copied += stream.buffer.adopt(block, range, supply);
             }
+            Arrival::Elsewhere(data) => {
+                receiver.copied += stream.buffer.insert(chunk.offset, data, supply);
+            }
+        }
+        if chunk.len as usize >= LARGE_FRAME {
+            supply.renew_spare(&mut receiver.spare, chunk.len as usize);
         }
         stream.busy = true;
         if stream.claim_wake() {
@@ -306,6 +333,9 @@ impl Streams {
     pub(super) fn close_recv(&mut self, id: StreamId) {
         if let Some(mut stream) = self.receiver.streams.remove(&id) {
             stream.buffer.clear(&mut self.receiver.memory);
+            if self.receiver.streams.is_empty() {
+                self.receiver.drop_spare();
+            }
             self.on_half_closed(id);
         }
     }
@@ -331,8 +361,11 @@ impl Streams {
 
     /// Takes the blocks from drained streams that have had no data since the last call.
     pub(crate) fn trim(&mut self) {
+        if !self.receiver.streams.values().any(|stream| stream.busy) {
+            self.receiver.drop_spare();
+        }
         for stream in self.receiver.streams.values_mut() {
-            if !std::mem::take(&mut stream.busy) && stream.buffer.is_spare() {
+            if !std::mem::take(&mut stream.busy) && stream.buffer.is_drained() {
                 stream.buffer.clear(&mut self.receiver.memory);
             }
         }

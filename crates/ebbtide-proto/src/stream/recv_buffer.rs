@@ -30,6 +30,32 @@ impl Supply<'_> {
     fn allowance(&self) -> u64 {
         self.window + SPARE_BLOCK_BYTES
     }
+
+    /// Whether the connection holds so much that no block may be larger than its data needs.
+    fn is_over_budget(&self) -> bool {
+        self.memory.allocated() > 2 * self.allowance()
+    }
+
+    /// Makes sure that `spare` can take another frame of `len` bytes.
+    pub(super) fn renew_spare(&mut self, spare: &mut Option<Block>, len: usize) {
+        let room = len + FOOTER_ROOM;
+        if spare.as_ref().is_none_or(|block| block.data.len() < room) {
+            let size = block_size(if self.is_over_budget() {
+                room
+            } else {
+                4 * room
+            } as u64);
+            if let Some(smaller) = spare.replace(self.memory.take(size)) {
+                self.memory.give(smaller);
+            }
+        }
+    }
+}
+
+/// The smallest pooled size that holds `bytes`, or else the largest.
+fn block_size(bytes: u64) -> usize {
+    let fits = BLOCK_SIZES.into_iter().find(|size| *size as u64 >= bytes);
+    fits.unwrap_or(LARGEST_BLOCK)
 }
 
 #[derive(Debug)]
@@ -82,7 +108,7 @@ impl RecvBuffer {
     }
 
     /// Whether the buffer holds a block but no bytes, and no message is awaited.
-    pub(super) fn is_spare(&self) -> bool {
+    pub(super) fn is_drained(&self) -> bool {
         !self.spans.is_empty() && self.stored_end() == self.read && self.reserved_until <= self.read
     }
 
@@ -197,6 +223,30 @@ impl RecvBuffer {
         copied
     }
 
+    /// Takes over a block that starts with the authenticated bytes of `range`, if they follow all
+    /// that is stored. Otherwise copies them as [`insert`](Self::insert) does.
+    pub(super) fn adopt(
+        &mut self,
+        block: Block,
+        range: Range<u64>,
+        supply: &mut Supply<'_>,
+    ) -> u64 {
+        let len = (range.end - range.start) as usize;
+        let wasteful = supply.is_over_budget() && block.data.len() > 4 * len;
+        if wasteful || range.start != self.stored_end() || range.start < self.reserved_until {
+            let copied = self.insert(range.start, &block.data[..len], supply);
+            supply.memory.give(block);
+            return copied;
+        }
+        self.cut_tail(supply.memory);
+        self.spans.push_back(Span {
+            start: range.start,
+            block,
+        });
+        self.commit(range, supply);
+        0
+    }
+
     /// Ends the last block where its data ends and starts another, so that no packet straddles
     /// the two. Only authenticated frames get here.
     #[cold]
@@ -205,35 +255,36 @@ impl RecvBuffer {
         let nothing_to_come = supply
             .final_size
             .is_some_and(|size| size <= self.covered_end());
-        let over_budget = supply.memory.allocated() > 2 * supply.allowance();
-        if nothing_to_come || over_budget || end < self.reserved_until {
+        if nothing_to_come || supply.is_over_budget() || end < self.reserved_until {
             return;
         }
+        self.cut_tail(supply.memory);
+        self.extend(0, supply);
+    }
+
+    /// Gives up all room beyond the last stored byte.
+    fn cut_tail(&mut self, memory: &mut Memory) {
+        let end = self.stored_end();
         while let Some(unused) = self.spans.pop_back_if(|last| last.start >= end) {
-            supply.memory.give(unused.block);
+            memory.give(unused.block);
         }
         if let Some(last) = self.spans.back_mut() {
             last.block.data.truncate((end - last.start) as usize);
         }
-        self.extend(0, supply);
     }
 
     /// Adds a block towards `needed` more bytes. Blocks grow with what the stream has carried,
     /// and shrink when the connection holds too much.
     fn extend(&mut self, needed: u64, supply: &mut Supply<'_>) {
         let start = self.covered_end();
-        let class = |bytes: u64| {
-            let fits = BLOCK_SIZES.into_iter().find(|size| *size as u64 >= bytes);
-            fits.unwrap_or(LARGEST_BLOCK)
-        };
         let modest = needed.max(4 * self.packet_room as u64);
         let allocated = supply.memory.allocated();
         let size = match supply.final_size.map(|size| size - start) {
             Some(left) if left < BLOCK_SIZES[0] as u64 / 2 => left as usize,
-            _ if allocated > 2 * supply.allowance() => BLOCK_SIZES[0],
-            Some(left) if left < modest => class(left + FOOTER_ROOM as u64),
-            _ if allocated > supply.allowance() => class(modest),
-            _ => class(modest.max(start)),
+            _ if supply.is_over_budget() => BLOCK_SIZES[0],
+            Some(left) if left < modest => block_size(left + FOOTER_ROOM as u64),
+            _ if allocated > supply.allowance() => block_size(modest),
+            _ => block_size(modest.max(start)),
         };
         self.spans.push_back(Span {
             start,
@@ -386,6 +437,11 @@ mod tests {
                     loans.push((at, loan));
                 }
                 _ if data.is_empty() => {}
+                5 => {
+                    let mut block = supply.memory.take(BLOCK_SIZES[0]);
+                    block.data[..data.len()].copy_from_slice(data);
+                    buffer.adopt(block, range, supply);
+                }
                 _ => match buffer.vacancy(range.start, data.len() + 9) {
                     Some(vacancy) => {
                         vacancy.fill(0xee);

@@ -49,7 +49,7 @@ fn packets_of_the_largest_size_land_in_place_too() {
         mtu: 65_507,
         ..Conditions::default()
     };
-    let share = copied_share(connect(Version::Reverso, loopback, |c| c), &[64 * MIB]);
+    let share = copied_share(connect(Version::Reverso, loopback, |c| c), &[MIB; 80]);
     assert!(share < 0.01, "{share}");
 }
 

@@ -38,7 +38,7 @@ impl Connection {
         let (chunk, arrival, lead) = match packet.landed {
             Some(landed) => (
                 landed.chunk,
-                Arrival::InPlace,
+                landed.arrival,
                 landed.alone.then_some(landed.at),
             ),
             None => match sole_stream_frame(packet.payload, reversed) {
