@@ -33,8 +33,8 @@ pub(crate) struct Driver {
     shared: Arc<EndpointShared>,
     receive_buffer: Box<[u8]>,
     send_buffer: Box<[u8]>,
-    /// What is left in `send_buffer` while its socket is full. Nothing else is built until it goes.
-    stalled: Option<Batch>,
+    /// One batch for each socket that is full. Nothing else is built for that socket until it goes.
+    stalled: Vec<Batch>,
     /// The connections to drive in this turn, and a spare list for the next.
     agenda: Vec<Arc<ConnectionShared>>,
     spare: Vec<Arc<ConnectionShared>>,
@@ -45,12 +45,12 @@ pub(crate) struct Driver {
     busy: bool,
 }
 
-/// Datagrams in `send_buffer`, of which `sent` bytes have left.
+/// Datagrams in `send_buffer`, or what is `left` of them once their socket has been found full.
 struct Batch {
     port: Arc<Port>,
     connection: Arc<ConnectionShared>,
     transmit: Transmit,
-    sent: usize,
+    left: Vec<u8>,
 }
 
 enum Turn {
@@ -64,7 +64,7 @@ impl Driver {
             shared,
             receive_buffer: vec![0; RECEIVE_BUFFERS * BUFFER_BYTES].into(),
             send_buffer: vec![0; BUFFER_BYTES].into(),
-            stalled: None,
+            stalled: Vec::new(),
             agenda: Vec::new(),
             spare: Vec::new(),
             timers: BTreeSet::new(),
@@ -93,8 +93,10 @@ impl Driver {
             self.receive(cx, port);
         }
         self.run_timers(now());
-        if let Some(stalled) = self.stalled.take() {
-            self.send(cx, stalled);
+        for batch in std::mem::take(&mut self.stalled) {
+            if ports.iter().any(|port| Arc::ptr_eq(port, &batch.port)) {
+                self.send(cx, batch);
+            }
         }
         let mut agenda = std::mem::replace(&mut self.agenda, std::mem::take(&mut self.spare));
         for connection in agenda.drain(..) {
@@ -221,11 +223,10 @@ impl Driver {
         let (mut bytes, mut calls) = (0, 0);
         loop {
             let mut state = connection.lock();
-            let has_turn = bytes < TURN_BYTES - BUFFER_BYTES / 2
-                && calls < TURN_CALLS
-                && self.stalled.is_none();
-            let segments =
-                find_port(&ports, state.proto.addresses()).map_or(1, |port| port.max_segments());
+            let port = find_port(&ports, state.proto.addresses());
+            let full = port.is_some_and(|port| self.is_full(port));
+            let has_turn = bytes < TURN_BYTES - BUFFER_BYTES / 2 && calls < TURN_CALLS && !full;
+            let segments = port.map_or(1, |port| port.max_segments());
             let transmit = has_turn
                 .then(|| {
                     state
@@ -238,24 +239,32 @@ impl Driver {
                 let ending = self.settle(&connection, &mut state, has_turn);
                 drop(state);
                 self.wakers.drain(..).for_each(Waker::wake);
-                self.busy |= self.stalled.is_none() && (!has_turn || bytes >= BUFFER_BYTES);
+                self.busy |= !full && (!has_turn || bytes >= BUFFER_BYTES);
                 return self.retire(&connection, ending);
             };
             drop(state);
             self.wakers.drain(..).for_each(Waker::wake);
             (bytes, calls) = (bytes + transmit.len, calls + 1);
-            if let Some(port) = find_port(&ports, transmit.addresses) {
+            if let Some(port) = find_port(&ports, transmit.addresses)
+                && !self.is_full(port)
+            {
                 self.send(
                     cx,
                     Batch {
                         port: port.clone(),
                         connection: connection.clone(),
                         transmit,
-                        sent: 0,
+                        left: Vec::new(),
                     },
                 );
             }
         }
+    }
+
+    fn is_full(&self, port: &Arc<Port>) -> bool {
+        self.stalled
+            .iter()
+            .any(|batch| Arc::ptr_eq(&batch.port, port))
     }
 
     /// Ends a connection's turn. It stays on the agenda unless it has `sent_all`.
@@ -273,7 +282,7 @@ impl Driver {
         // A later deadline waits until the earlier one fires, since most move with every packet.
         // While the socket is full nothing can be sent, so deadlines to send would only spin.
         let deadline = state.proto.poll_timeout().map(|at| {
-            if self.stalled.is_some() {
+            if !sent_all && !self.stalled.is_empty() {
                 at.max(now() + STALL_TICK)
             } else {
                 at
@@ -322,7 +331,11 @@ impl Driver {
             segment_size,
             ..
         } = send.transmit;
-        let mut rest = &self.send_buffer[send.sent..len];
+        let left = std::mem::take(&mut send.left);
+        let mut rest = match left.is_empty() {
+            true => &self.send_buffer[..len],
+            false => &left[..],
+        };
         match send
             .port
             .poll_send(cx, addresses, ecn, segment_size, &mut rest)
@@ -338,8 +351,8 @@ impl Driver {
                 send.connection.lock().proto.on_send_error(error);
             }
             Poll::Pending => {
-                send.sent = len - rest.len();
-                self.stalled = Some(send);
+                send.left = rest.to_vec();
+                self.stalled.push(send);
             }
         }
     }

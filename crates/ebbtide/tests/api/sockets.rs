@@ -237,6 +237,39 @@ fn a_full_socket_hides_no_close_from_waiting_tasks() {
 }
 
 #[test]
+fn a_full_socket_holds_up_no_deadline() {
+    run(async {
+        let (pair, socket) = Setup::new().faulty_pair().await;
+        socket.set_rule(|_| Fate::Full);
+        send_all(pair.client.open_uni().await.unwrap(), payload(10)).await;
+        until(|| socket.is_blocked()).await;
+        let close = pair
+            .client
+            .close_gracefully(code(0), b"", Duration::from_millis(10));
+        assert!(matches!(close.await, Err(ConnectionError::TimedOut(_))));
+    });
+}
+
+#[test]
+fn a_full_socket_holds_up_no_other_socket() {
+    run(async {
+        let (setup, socket) = (Setup::new(), Faulty::new());
+        let (client, server) = (setup.endpoint_on(&socket), setup.server_at(DUAL));
+        client.add_socket(bind(V6)).unwrap();
+        let stuck = Pair::via(&client, &server, port_at("127.0.0.1", &server)).await;
+        stuck.exchange(10).await;
+        socket.set_rule(|_| Fate::Full);
+        stuck.client.send_datagram(payload(1)).unwrap();
+        until(|| socket.is_blocked()).await;
+
+        let other = Pair::via(&client, &server, port_at("::1", &server)).await;
+        other.exchange(MIB).await;
+        client.rebind(bind(V4)).unwrap();
+        stuck.exchange(MIB).await;
+    });
+}
+
+#[test]
 fn default_kernel_buffers_carry_a_bulk_transfer() {
     run(async {
         for setup in [Setup::new(), ethernet()] {

@@ -87,6 +87,8 @@ impl Connection {
     /// [`poll_transmit`](Self::poll_transmit). A call at any other time is harmless.
     pub fn handle_timeout(&mut self, now: Instant) {
         let due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= now);
+        // A caller whose socket is full never gets as far as `poll_transmit`.
+        self.close_if_delivered(now);
         if !self.lifecycle.is_open() {
             return self.lifecycle.on_timeout(now);
         }
