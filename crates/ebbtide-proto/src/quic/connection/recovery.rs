@@ -51,6 +51,7 @@ impl Connection {
 
         let delay = self.peer_ack_delay(space, ack.delay);
         let link = &mut self.path.link;
+        let was_guessing = link.rtt.first_sample_at.is_none();
         let rtt_sample = acked.sample_from.map(|sent_at| {
             link.rtt
                 .update(now, now.saturating_duration_since(sent_at), delay)
@@ -78,8 +79,10 @@ impl Connection {
                 min_rtt: link.rtt.min,
             });
         }
-        // §6.2.1: an Initial ACK does not show that the server has validated our address.
-        if space != Space::Initial || self.side == Side::Server {
+        // §6.2.1: an Initial ACK does not show that the server has validated our address. But
+        // the back-off so far made up for a guessed RTT, and must not multiply the measured one.
+        let first_sample = was_guessing && rtt_sample.is_some();
+        if space != Space::Initial || self.side == Side::Server || first_sample {
             self.path.pto_count = 0;
         }
         self.after_ack(now);
