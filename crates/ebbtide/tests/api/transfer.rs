@@ -238,6 +238,6 @@ fn one_reverso_stream_is_99_percent_uncopied() {
 }
 
 #[test]
-fn eighty_reverso_streams_are_99_percent_uncopied_in_ethernet_packets() {
-    run(assert_uncopied(80, MIB, &[1452]));
+fn eighty_reverso_streams_are_99_percent_uncopied() {
+    run(assert_uncopied(80, MIB, &[1452, u16::MAX]));
 }
