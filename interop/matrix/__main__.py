@@ -72,10 +72,10 @@ def run(cases: list[Case], columns: list[Column], options: argparse.Namespace) -
         pending = {pool.submit(run_cell, *cell, settings): cell for cell in cells}
         for future in as_completed(pending):
             case, column = pending[future]
-            *stalls, outcome = future.result()
+            *earlier, outcome = future.result()
             outcomes[case.name, column.name] = outcome
-            for stall in stalls:
-                print(f"STALL {case.name} {column.name}, tried again\n     see {stall.folder}")
+            for tried in earlier:
+                print(f"RETRY {case.name} {column.name}: {tried.problem}\n     see {tried.folder}")
             title = f"{case.name} {column.name} ({outcome.seconds:.1f} s)"
             if outcome.problem:
                 print(f"FAIL {title}: {outcome.problem}\n     see {outcome.folder}", flush=True)

@@ -29,7 +29,7 @@ from .trace import Trace
 TIME_LIMIT = 55.0
 # Counted apart, since starting Python or a browser is what a loaded machine slows most.
 START_LIMIT = 120.0
-# The peers themselves now and then stall under faults. Nothing else is ever tried again.
+# Only for failures that the peers are known to cause by themselves: see SuspectPeerError.
 ATTEMPTS_WITH_A_PEER = 3
 POLL_INTERVAL = 0.02
 # Ten times what any case needs. A stack that spins must not fill the memory and the disk.
@@ -47,13 +47,13 @@ class Settings:
 @dataclass(frozen=True)
 class Outcome:
     problem: str | None
-    stalled: bool
+    suspect_peer: bool
     seconds: float
     folder: Path
 
 
-class StallError(CheckError):
-    """The time limit passed with nothing else amiss."""
+class SuspectPeerError(CheckError):
+    """A stall on a faulty network, or wrong bytes out of a quiceh client that got duplicates."""
 
 
 def ports_in_use() -> set[int]:
@@ -135,7 +135,8 @@ def play(column: Column, stage: Stage, relay: Relay) -> None:
             if not relay.record:
                 require(until - began < START_LIMIT, f"no datagram after {START_LIMIT:.0f} s")
             elif until - began > relay.record[0].sent + TIME_LIMIT:
-                raise StallError(f"not finished after {TIME_LIMIT:.0f} s")
+                failure = CheckError if stage.case.network == Network() else SuspectPeerError
+                raise failure(f"not finished after {TIME_LIMIT:.0f} s")
 
         while stage.server[1] not in ports_in_use():
             relay_for_a_moment()
@@ -150,23 +151,25 @@ def play(column: Column, stage: Stage, relay: Relay) -> None:
 
 
 def judge(case: Case, column: Column, stage: Stage, evidence: Evidence) -> None:
+    if "quiceh" in (column.client.name, column.server.name):
+        checks.strict_reverso(evidence)
     if case.browse is None:
         for name, contents in evidence.files.items():
             copy = stage.downloads / name
             require(copy.exists(), f"{name} was not downloaded")
-            require(copy.read_bytes() == contents, f"{name} differs from the original")
+            if copy.read_bytes() != contents:
+                known = column.client.name == "quiceh" and checks.client_got_duplicates(evidence)
+                failure = SuspectPeerError if known else CheckError
+                raise failure(f"{name} differs from the original")
     checks.handshakes(evidence, case.connections)
-    if "quiceh" in (column.client.name, column.server.name):
-        checks.strict_reverso(evidence)
     case.check(evidence)
 
 
 def run_cell(case: Case, column: Column, settings: Settings) -> list[Outcome]:
     """The outcome of each attempt. The last one counts."""
-    faulty = case.network != Network()
-    allowed = ATTEMPTS_WITH_A_PEER if faulty and not column.own else 1
+    allowed = 1 if column.own else ATTEMPTS_WITH_A_PEER
     outcomes = [attempt(case, column, settings, 1)]
-    while outcomes[-1].stalled and len(outcomes) < allowed:
+    while outcomes[-1].suspect_peer and len(outcomes) < allowed:
         outcomes.append(attempt(case, column, settings, len(outcomes) + 1))
     return outcomes
 
@@ -217,5 +220,7 @@ def attempt(case: Case, column: Column, settings: Settings, number: int) -> Outc
         write_pcap(folder / "capture.pcap", relay.record)
     else:
         shutil.rmtree(folder)
-    stalled = len(problems) == 1 and isinstance(problems[0], StallError)
-    return Outcome("; ".join(map(str, problems)) or None, stalled, time.monotonic() - began, folder)
+    suspect_peer = len(problems) == 1 and isinstance(problems[0], SuspectPeerError)
+    return Outcome(
+        "; ".join(map(str, problems)) or None, suspect_peer, time.monotonic() - began, folder
+    )

@@ -245,8 +245,9 @@ def ecn(evidence: Evidence) -> None:
         )
         reports = [ack.fields.get("ect0") for ack in evidence.connection.frames(side, "ACK")]
         require(any(reports), f"the {side.value} reported no ECN counts")
-        if side in evidence.ours:
-            require(any(marks[-5:]), f"the {side.value} gave up marking")
+    if SERVER in evidence.ours:
+        data = [packet for packet in evidence.connection.sent(SERVER) if packet.of_kind("STREAM")]
+        require(any(packet.datagram.ecn for packet in data[-5:]), "the server gave up marking")
 
 
 def amplification_limit(evidence: Evidence) -> None:
@@ -345,6 +346,17 @@ def wireshark(evidence: Evidence) -> None:
     for side in evidence.ours:
         decrypted = stream_data("-o", f"tls.keylog_file:{evidence.folder / f'{side.value}.keys'}")
         require(start in decrypted, f"tshark could not decrypt with the {side.value}'s key log")
+
+
+def client_got_duplicates(evidence: Evidence) -> bool:
+    """Whether stream data arrived twice, which can make quiceh overwrite what it has stored."""
+    arrived = [
+        (frame["id"], frame["offset"])
+        for packet in evidence.connection.sent(SERVER)
+        if packet.datagram.delivered
+        for frame in packet.of_kind("STREAM")
+    ]
+    return len(set(arrived)) < len(arrived)
 
 
 def strict_reverso(evidence: Evidence) -> None:

@@ -150,6 +150,9 @@ class Quiceh(Endpoint):
             return False
         if side is Side.CLIENT and (case.chacha20 or case.plan is Plan.KEY_UPDATE):
             return False
+        # A damaged header can make it wipe stored data, and deliver the zeros.
+        if side is Side.CLIENT and case.name == "transfercorruption":
+            return False
         # After a rebinding its server often stops sending for good, to its own client too.
         if side is Side.SERVER and case.network.rebind_after:
             return False
