@@ -84,7 +84,8 @@ CASES = [
         Network(outage_after=300 * KB),
     ),
     Case("keyupdate", [KB, MB], checks.key_update, plan=Plan.KEY_UPDATE),
-    Case("ecn", [100 * KB], checks.ecn),
+    # The second request follows the handshake, so it is marked and has to be acknowledged.
+    Case("ecn", [KB, 100 * KB], checks.ecn, plan=Plan.WARM_UP),
     Case(
         "amplificationlimit",
         [5 * KB],

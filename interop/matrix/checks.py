@@ -245,9 +245,9 @@ def ecn(evidence: Evidence) -> None:
         )
         reports = [ack.fields.get("ect0") for ack in evidence.connection.frames(side, "ACK")]
         require(any(reports), f"the {side.value} reported no ECN counts")
-    if SERVER in evidence.ours:
-        data = [packet for packet in evidence.connection.sent(SERVER) if packet.of_kind("STREAM")]
-        require(any(packet.datagram.ecn for packet in data[-5:]), "the server gave up marking")
+    for side in evidence.ours:
+        data = [packet for packet in evidence.connection.sent(side) if packet.of_kind("STREAM")]
+        require(any(p.datagram.ecn for p in data[-5:]), f"the {side.value} gave up marking")
 
 
 def amplification_limit(evidence: Evidence) -> None:
