@@ -3,34 +3,65 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
-use crate::stacks::{Direction, Stack};
+use crate::ends::{Direction, Job};
+use crate::measures::{Plan, connections, files, loopback, memory, page};
+use crate::process::tell_parent;
 
-mod files;
-mod loopback;
+mod chart;
+mod cores;
+mod ends;
+mod measures;
 mod payload;
 mod process;
-mod stacks;
+mod stack;
 mod summary;
+mod table;
+
+/// The initial congestion window, and the Reverso paper's first experiment.
+const DEFAULT_BATCH: u16 = 10;
 
 #[derive(Parser)]
 #[command(about)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    plan: Plan,
+}
+
+#[derive(Subcommand)]
 enum Command {
+    /// Every measure but `files`.
+    All,
+    /// The time to receive and to send a packet, without sockets.
+    Memory {
+        /// The packets that arrive together.
+        #[arg(long, default_value_t = DEFAULT_BATCH, value_parser = clap::value_parser!(u16).range(1..))]
+        batch: u16,
+    },
+    /// The same, for batches of 1 to 157 packets.
+    Batches,
+    /// The share of bytes that stay uncopied as reordering rises.
+    Reordering,
+    /// The client's time for a 2.5 MB page over 80 HTTP/3 streams, without sockets.
+    Page,
     /// Goodput and CPU time over loopback, each end on a core of its own.
     Loopback {
-        #[command(flatten)]
-        plan: Plan,
         #[arg(long, value_enum, default_value_t = Direction::Download)]
         direction: Direction,
-        /// Measure only these; the default is all.
-        #[arg(long, value_enum, value_delimiter = ',')]
-        stacks: Vec<Stack>,
     },
+    /// The rate and latency of 100-byte requests.
+    Requests,
+    /// The cost per byte with 1,000 streams, and with 1,000 connections.
+    Scale,
+    /// Full handshakes per server CPU-second.
+    Handshakes,
+    /// The memory of an idle server connection.
+    Heap,
     /// `ebbtide serve` to `ebbtide get` of a cached file, beside `ebbtide perf`.
     Files {
-        #[command(flatten)]
-        plan: Plan,
         /// A release build of the tool.
         #[arg(long)]
         tool: PathBuf,
@@ -38,58 +69,44 @@ enum Command {
         #[arg(long)]
         max_udp_payload: Option<u16>,
     },
-    /// One end of one run.
-    #[command(hide = true, subcommand)]
-    End(End),
-}
-
-#[derive(Args, Clone, Copy)]
-struct Plan {
-    /// Each round runs every contender once, in an order that rotates.
-    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: u16,
-    /// What one run moves.
-    #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u64).range(1..))]
-    mebibytes: u64,
-}
-
-#[derive(Subcommand)]
-enum End {
-    Server {
-        stack: Stack,
-        direction: Direction,
-        bytes: u64,
-    },
-    Client {
-        stack: Stack,
-        direction: Direction,
-        bytes: u64,
-        invitation: String,
-    },
+    /// One end of one run over loopback.
+    #[command(hide = true)]
+    End { job: String },
+    /// One run of `heap`.
+    #[command(hide = true)]
+    Hold { stack: String },
 }
 
 fn main() -> Result<()> {
-    match Command::parse() {
-        Command::Loopback {
-            plan,
-            direction,
-            stacks,
-        } => loopback::compare(plan, direction, stacks),
+    let Arguments { command, plan } = Arguments::parse();
+    let plan = &plan;
+    match command {
+        Command::All => {
+            memory::compare(plan, DEFAULT_BATCH.into())?;
+            memory::batches(plan)?;
+            memory::reordering(plan)?;
+            page::compare(plan)?;
+            loopback::goodput(plan, Direction::Download)?;
+            loopback::goodput(plan, Direction::Upload)?;
+            loopback::requests(plan)?;
+            loopback::scale(plan)?;
+            connections::handshakes(plan)?;
+            connections::heap(plan)
+        }
+        Command::Memory { batch } => memory::compare(plan, batch.into()),
+        Command::Batches => memory::batches(plan),
+        Command::Reordering => memory::reordering(plan),
+        Command::Loopback { direction } => loopback::goodput(plan, direction),
+        Command::Page => page::compare(plan),
+        Command::Requests => loopback::requests(plan),
+        Command::Scale => loopback::scale(plan),
+        Command::Handshakes => connections::handshakes(plan),
+        Command::Heap => connections::heap(plan),
         Command::Files {
-            plan,
             tool,
             max_udp_payload,
         } => files::compare(plan, &tool, max_udp_payload),
-        Command::End(End::Server {
-            stack,
-            direction,
-            bytes,
-        }) => stacks::serve(stack, direction, bytes),
-        Command::End(End::Client {
-            stack,
-            direction,
-            bytes,
-            invitation,
-        }) => stacks::connect(stack, direction, bytes, &serde_json::from_str(&invitation)?),
+        Command::End { job } => tell_parent(&serde_json::from_str::<Job>(&job)?.run()?),
+        Command::Hold { stack } => tell_parent(&connections::hold(serde_json::from_str(&stack)?)?),
     }
 }

@@ -5,10 +5,11 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 #[derive(Clone, Copy)]
-pub enum Core {
+pub enum Cpu {
     Server,
     Client,
 }
@@ -20,13 +21,13 @@ pub struct Process {
 }
 
 /// Runs `action` with this thread, and so any child that it starts, held to one core.
-pub fn pinned<T>(core: Core, action: impl FnOnce() -> std::io::Result<T>) -> Result<T> {
+pub fn pinned<T>(cpu: Cpu, action: impl FnOnce() -> std::io::Result<T>) -> Result<T> {
     let allowed = sched_getaffinity(None)?;
     let mut cores = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu));
     let mut one = CpuSet::new();
     one.set(
         cores
-            .nth(core as usize)
+            .nth(cpu as usize)
             .context("the benchmark needs two cores")?,
     );
     sched_setaffinity(None, &one)?;
@@ -35,9 +36,21 @@ pub fn pinned<T>(core: Core, action: impl FnOnce() -> std::io::Result<T>) -> Res
     Ok(result?)
 }
 
+/// Says something that the parent will [`Process::read`].
+pub fn tell_parent(message: &impl Serialize) -> Result<()> {
+    println!("{}", serde_json::to_string(message)?);
+    Ok(())
+}
+
 impl Process {
-    pub fn start(core: Core, command: &mut Command) -> Result<Self> {
-        let mut child = pinned(core, || command.stdout(Stdio::piped()).spawn())
+    /// Starts this program again, with one of its hidden commands.
+    pub fn of_our_own(cpu: Cpu, command: &str, input: &impl Serialize) -> Result<Self> {
+        let mut program = Command::new(std::env::current_exe()?);
+        Self::start(cpu, program.arg(command).arg(serde_json::to_string(input)?))
+    }
+
+    pub fn start(cpu: Cpu, command: &mut Command) -> Result<Self> {
+        let mut child = pinned(cpu, || command.stdout(Stdio::piped()).spawn())
             .with_context(|| format!("starting {command:?}"))?;
         let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
         Ok(Self { child, lines })

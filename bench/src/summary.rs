@@ -26,8 +26,8 @@ pub fn interleave<C, T>(
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Median {
     pub value: f64,
-    low: f64,
-    high: f64,
+    pub low: f64,
+    pub high: f64,
 }
 
 impl Median {
@@ -58,7 +58,8 @@ impl Median {
 
 impl fmt::Display for Median {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.2} ({:.2}–{:.2})", self.value, self.low, self.high)
+        let (Self { value, low, high }, digits) = (self, f.precision().unwrap_or(2));
+        write!(f, "{value:.digits$} ({low:.digits$}–{high:.digits$})")
     }
 }
 

@@ -8,9 +8,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::Plan;
+use super::Plan;
 use crate::payload::Payload;
-use crate::process::{Core, Process, pinned};
+use crate::process::{Cpu, Process, pinned};
 use crate::summary::{Median, interleave};
 
 #[derive(Deserialize)]
@@ -19,8 +19,8 @@ struct Listening {
     pin: String,
 }
 
-pub fn compare(plan: Plan, tool: &Path, max_udp_payload: Option<u16>) -> Result<()> {
-    let bytes = plan.mebibytes << 20;
+pub fn compare(plan: &Plan, tool: &Path, max_udp_payload: Option<u16>) -> Result<()> {
+    let bytes = plan.bytes(1024);
     let (home, served) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let mut file = std::fs::File::create(served.path().join("file"))?;
     Payload::new(bytes).try_for_each(|chunk| file.write_all(&chunk))?;
@@ -38,7 +38,7 @@ pub fn compare(plan: Plan, tool: &Path, max_udp_payload: Option<u16>) -> Result<
     };
     let listen = |command: &mut Command| -> Result<(Process, String, String)> {
         let mut server = Process::start(
-            Core::Server,
+            Cpu::Server,
             command.args(["--listen", "127.0.0.1:0", "--json"]),
         )?;
         let Listening { mut listen, pin } = server.read()?;
@@ -55,7 +55,7 @@ pub fn compare(plan: Plan, tool: &Path, max_udp_payload: Option<u16>) -> Result<
     // Both are timed from outside, start-up and handshake included.
     let goodputs = interleave(&clients, plan.rounds, |arguments| {
         let start = Instant::now();
-        let status = pinned(Core::Client, || {
+        let status = pinned(Cpu::Client, || {
             command(arguments).stdout(Stdio::null()).status()
         })?;
         ensure!(status.success(), "`{}` failed", arguments[0]);

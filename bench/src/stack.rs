@@ -1,0 +1,209 @@
+//! The contenders, and the settings that they share.
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use ebbtide::{CryptoBackend, TransportConfig, Version};
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rustls::crypto::{CryptoProvider, aws_lc_rs, ring};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{CipherSuite, NamedGroup};
+use serde::{Deserialize, Serialize};
+
+pub const SERVER_NAME: &str = "localhost";
+pub const ALPN: &[u8] = b"bench";
+/// The rivals' stream window. Their defaults are slower, and a larger one overflows the socket.
+pub const STREAM_WINDOW: u32 = 4_000_000;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+pub enum Stack {
+    /// Ebbtide as it comes.
+    Reverso,
+    V1,
+    /// v1 without its guess at where a packet's data belongs.
+    V1InPlace,
+    ReversoAwsLc,
+    ReversoRing,
+    V1Ring,
+    Quinn,
+    QuinnRing,
+    RustlsTcp,
+    RawUdp,
+    BareAwsLc,
+    BareRing,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Ebbtide,
+    /// Another QUIC stack.
+    Rival,
+    /// Something that does less than QUIC does.
+    Yardstick,
+}
+
+impl Stack {
+    pub fn kind(self) -> Kind {
+        use Stack::*;
+        match self {
+            Reverso | V1 | V1InPlace | ReversoAwsLc | ReversoRing | V1Ring => Kind::Ebbtide,
+            Quinn | QuinnRing => Kind::Rival,
+            RustlsTcp | RawUdp | BareAwsLc | BareRing => Kind::Yardstick,
+        }
+    }
+
+    /// The version that Ebbtide speaks.
+    pub fn version(self) -> Version {
+        match self {
+            Self::V1 | Self::V1InPlace | Self::V1Ring => Version::V1,
+            _ => Version::Reverso,
+        }
+    }
+}
+
+impl fmt::Display for Stack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Reverso => "Ebbtide VReverso",
+            Self::V1 => "Ebbtide v1",
+            Self::V1InPlace => "Ebbtide v1, in place",
+            Self::ReversoAwsLc => "Ebbtide VReverso, aws-lc",
+            Self::ReversoRing => "Ebbtide VReverso, ring",
+            Self::V1Ring => "Ebbtide v1, ring",
+            Self::Quinn => "quinn",
+            Self::QuinnRing => "quinn, ring",
+            Self::RustlsTcp => "rustls over TCP",
+            Self::RawUdp => "Raw UDP",
+            Self::BareAwsLc => "Bare cipher, aws-lc",
+            Self::BareRing => "Bare cipher, ring",
+        })
+    }
+}
+
+/// What both ends of a run are configured from.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub stack: Stack,
+    pub udp_payload: u16,
+    /// How many unidirectional streams must be able to be open at once.
+    pub streams: u32,
+    /// A throwaway ECDSA P-256 identity, in PEM.
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Setup {
+    pub fn new(stack: Stack, udp_payload: u16) -> Result<Self> {
+        let identity = rcgen::generate_simple_self_signed([SERVER_NAME.into()])?;
+        Ok(Self {
+            stack,
+            udp_payload,
+            streams: 1,
+            certificate: identity.cert.pem(),
+            key: identity.signing_key.serialize_pem(),
+        })
+    }
+
+    fn provider(&self) -> Arc<CryptoProvider> {
+        #[allow(deprecated, reason = "ring is quinn's fastest on some processors")]
+        let mut provider = match self.stack {
+            Stack::QuinnRing => ring::default_provider(),
+            _ => aws_lc_rs::default_provider(),
+        };
+        provider
+            .cipher_suites
+            .retain(|suite| suite.suite() == CipherSuite::TLS13_AES_128_GCM_SHA256);
+        provider
+            .kx_groups
+            .retain(|group| group.name() == NamedGroup::X25519);
+        provider.into()
+    }
+
+    pub fn server_tls(&self) -> Result<Arc<rustls::ServerConfig>> {
+        let mut tls = rustls::ServerConfig::builder_with_provider(self.provider())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![CertificateDer::from_pem_slice(self.certificate.as_bytes())?],
+                PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
+            )?;
+        tls.alpn_protocols = vec![ALPN.into()];
+        Ok(tls.into())
+    }
+
+    pub fn client_tls(&self) -> Result<Arc<rustls::ClientConfig>> {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(self.certificate.as_bytes())?)?;
+        let mut tls = rustls::ClientConfig::builder_with_provider(self.provider())
+            .with_protocol_versions(&[&rustls::version::TLS13])?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        tls.alpn_protocols = vec![ALPN.into()];
+        tls.resumption = rustls::client::Resumption::disabled();
+        Ok(tls.into())
+    }
+
+    /// The defaults, but for the packet size and what the contender's name says.
+    fn ebbtide_transport(&self) -> Arc<TransportConfig> {
+        let mut config = TransportConfig::default();
+        config.max_udp_payload(self.udp_payload);
+        if self.streams > 1 {
+            config.max_concurrent_uni_streams(self.streams);
+        }
+        match self.stack {
+            Stack::V1InPlace => config.always_decrypt_in_place(true),
+            Stack::ReversoAwsLc => config.crypto_backend(CryptoBackend::AwsLc),
+            Stack::ReversoRing | Stack::V1Ring => config.crypto_backend(CryptoBackend::Ring),
+            _ => &mut config,
+        };
+        config.into()
+    }
+
+    pub fn ebbtide_server(&self) -> Result<ebbtide::ServerConfig> {
+        let mut config = ebbtide::ServerConfig::new(self.server_tls()?)?;
+        config.transport_config(self.ebbtide_transport());
+        Ok(config)
+    }
+
+    pub fn ebbtide_client(&self) -> Result<ebbtide::ClientConfig> {
+        let mut config = ebbtide::ClientConfig::new(self.client_tls()?)?;
+        config
+            .transport_config(self.ebbtide_transport())
+            .resumption(false);
+        if self.stack.version() == Version::V1 {
+            config.versions(&[Version::V1]);
+        }
+        Ok(config)
+    }
+
+    /// Asking for fewer acknowledgements made quinn slower.
+    fn quinn_transport(&self) -> Arc<quinn::TransportConfig> {
+        let mut config = quinn::TransportConfig::default();
+        config
+            .initial_mtu(self.udp_payload)
+            .min_mtu(self.udp_payload)
+            .mtu_discovery_config(None)
+            // Ebbtide's default. With its own of 100, a hundred requests would wait for credit.
+            .max_concurrent_bidi_streams(256u32.into())
+            .max_concurrent_uni_streams(self.streams.into())
+            .stream_receive_window(STREAM_WINDOW.into());
+        config.into()
+    }
+
+    pub fn quinn_server(&self) -> Result<quinn::ServerConfig> {
+        let tls = QuicServerConfig::try_from(self.server_tls()?)?;
+        let mut config = quinn::ServerConfig::with_crypto(Arc::new(tls));
+        config.transport_config(self.quinn_transport());
+        Ok(config)
+    }
+
+    pub fn quinn_client(&self) -> Result<quinn::ClientConfig> {
+        let tls = QuicClientConfig::try_from(self.client_tls()?)?;
+        let mut config = quinn::ClientConfig::new(Arc::new(tls));
+        config.transport_config(self.quinn_transport());
+        Ok(config)
+    }
+}
