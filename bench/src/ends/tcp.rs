@@ -13,6 +13,8 @@ use crate::stack::SERVER_NAME;
 
 /// By itself, rustls reads one record a system call.
 const READ_BUFFER: usize = 256 << 10;
+/// Writes of 256 KiB cost the sender far more CPU; sizes from 16 to 96 KiB measure alike.
+const WRITE_SIZE: usize = 64 << 10;
 
 pub(super) fn run(job: &Job) -> Result<Report> {
     let (mut socket, mut tls): (_, Connection) = match job.server {
@@ -35,7 +37,7 @@ pub(super) fn run(job: &Job) -> Result<Report> {
     let mut payload = Payload::new(bytes);
     let stopwatch = Stopwatch::start();
     if sends {
-        for chunk in payload {
+        while let Some(chunk) = payload.take_chunk(WRITE_SIZE) {
             tls.writer().write_all(&chunk)?;
             while tls.wants_write() {
                 tls.write_tls(&mut socket)?;
