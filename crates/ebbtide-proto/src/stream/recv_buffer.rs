@@ -31,6 +31,11 @@ impl Supply<'_> {
         self.window + SPARE_BLOCK_BYTES
     }
 
+    /// Whether the connection holds enough that new blocks should be small.
+    fn is_short(&self) -> bool {
+        self.memory.allocated() > self.allowance()
+    }
+
     /// Whether the connection holds so much that no block may be larger than its data needs.
     fn is_over_budget(&self) -> bool {
         self.memory.allocated() > 2 * self.allowance()
@@ -40,11 +45,8 @@ impl Supply<'_> {
     pub(super) fn renew_spare(&mut self, spare: &mut Option<Block>, len: usize) {
         let room = len + FOOTER_ROOM;
         if spare.as_ref().is_none_or(|block| block.data.len() < room) {
-            let size = block_size(if self.is_over_budget() {
-                room
-            } else {
-                4 * room
-            } as u64);
+            let frames = if self.is_short() { 1 } else { 4 };
+            let size = block_size(frames * room as u64);
             if let Some(smaller) = spare.replace(self.memory.take(size)) {
                 self.memory.give(smaller);
             }
@@ -278,12 +280,11 @@ impl RecvBuffer {
     fn extend(&mut self, needed: u64, supply: &mut Supply<'_>) {
         let start = self.covered_end();
         let modest = needed.max(4 * self.packet_room as u64);
-        let allocated = supply.memory.allocated();
         let size = match supply.final_size.map(|size| size - start) {
             Some(left) if left < BLOCK_SIZES[0] as u64 / 2 => left as usize,
             _ if supply.is_over_budget() => BLOCK_SIZES[0],
             Some(left) if left < modest => block_size(left + FOOTER_ROOM as u64),
-            _ if allocated > supply.allowance() => block_size(modest),
+            _ if supply.is_short() => block_size(modest),
             _ => block_size(modest.max(start)),
         };
         self.spans.push_back(Span {
