@@ -62,6 +62,13 @@ impl DatagramQueue {
         Some(data)
     }
 
+    /// Removes the newest `count` datagrams.
+    pub(crate) fn take_back(&mut self, count: usize) {
+        for (data, _) in self.queue.drain(self.queue.len().saturating_sub(count)..) {
+            self.cost -= data.len() + DATAGRAM_OVERHEAD;
+        }
+    }
+
     /// The first datagram, after dropping those that have expired or can never fit again.
     pub(crate) fn peek(&mut self, now: Instant, max_len: usize) -> Option<&Bytes> {
         let useless = |(data, expiry): &(Bytes, Option<Instant>)| {

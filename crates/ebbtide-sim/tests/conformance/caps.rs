@@ -200,6 +200,27 @@ fn a_frame_that_opens_one_gap_too_many_is_left_to_come_again() {
 }
 
 #[test]
+fn a_refused_packet_delivers_no_datagram_however_often_it_comes() {
+    for (version, target) in every_target() {
+        let rig = Rig::new(version, target).with(|c| c.initial_stream_window(1000));
+        let mut rig = rig.bare();
+        let id = rig.peer_stream(Dir::Uni, 0);
+        let crumb = |n: u64| Frame::stream(id, 2 * n + 1..2 * n + 2);
+        (0..64).for_each(|n| _ = rig.send(&[crumb(n)]));
+        rig.send(&[Frame::datagram(b"earlier")]);
+        let frames = [Frame::datagram(b"rider"), crumb(70), crumb(0)];
+        let refused = rig.packet(Kind::OneRtt, &frames);
+        rig.deliver(&refused);
+        rig.deliver(&refused);
+        // With the gaps filled, a third copy is taken.
+        rig.send(&[Frame::stream(id, 0..128)]);
+        rig.deliver(&refused);
+        let datagrams = Vec::from_iter(std::iter::from_fn(|| rig.target().read_datagram()));
+        assert_eq!(datagrams, ["earlier", "rider"]);
+    }
+}
+
+#[test]
 fn losing_every_other_packet_of_a_whole_window_is_not_too_many_gaps() {
     const WINDOW: u64 = 4 << 20;
     for version in VERSIONS {

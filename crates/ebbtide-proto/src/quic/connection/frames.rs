@@ -73,7 +73,7 @@ impl Connection {
             return Err(Code::PROTOCOL_VIOLATION.because("a packet with no frames"));
         }
         let reversed = packet.version.is_reversed();
-        let mut contents = Contents::default();
+        let (mut contents, mut datagrams) = (Contents::default(), 0);
         let mut frames = Frames::new(packet.payload, reversed);
         while let (before, Some(frame)) = (frames.bytes_left(), frames.next()) {
             let frame = frame?;
@@ -105,11 +105,14 @@ impl Connection {
                     .map_err(blame)?
                     == Outcome::Refused
                 {
+                    // A copy of the packet may yet be taken. Other frames can safely act twice.
+                    self.incoming_datagrams.take_back(datagrams);
                     return Ok(None);
                 }
             } else if let Frame::Datagram(data) = frame {
                 self.on_datagram(data, before - frames.bytes_left())
                     .map_err(blame)?;
+                datagrams += 1;
             } else {
                 self.on_frame(now, route, packet.kind.space(), &frame)
                     .map_err(blame)?;
