@@ -346,10 +346,14 @@ impl Streams {
     pub(super) fn return_credit(&mut self, bytes: u64) {
         let receiver = &mut self.receiver;
         receiver.credited += bytes;
-        if receiver.received - receiver.credited > receiver.window.size / 2 {
+        let due = if receiver.received - receiver.credited > receiver.window.size / 2 {
             receiver.grow(2 * receiver.window.size, &self.config);
-        }
-        if receiver.window.claim_update(receiver.credited) {
+            // If it cannot grow, the usual quarter may never come free.
+            receiver.window.claim_update_of(receiver.credited, 32)
+        } else {
+            receiver.window.claim_update(receiver.credited)
+        };
+        if due {
             self.control.push_back(Control::MaxData);
         }
     }

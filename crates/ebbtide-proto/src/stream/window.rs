@@ -31,7 +31,13 @@ impl Window {
     /// Marks an update as queued if it would grant a quarter of the window or more.
     #[inline]
     pub(super) fn claim_update(&mut self, consumed: u64) -> bool {
-        let due = !self.queued && consumed + self.size >= self.limit + self.size.div_ceil(4);
+        self.claim_update_of(consumed, 4)
+    }
+
+    /// The same for one of `parts` equal parts of the window.
+    #[inline]
+    pub(super) fn claim_update_of(&mut self, consumed: u64, parts: u64) -> bool {
+        let due = !self.queued && consumed + self.size >= self.limit + self.size.div_ceil(parts);
         self.queued |= due;
         due
     }

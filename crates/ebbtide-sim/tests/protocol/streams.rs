@@ -313,3 +313,25 @@ fn an_unread_stream_holds_its_sender_back_and_no_other() {
         Transfer::new(pair, Side::Client, &[2_000_000]).run(&mut sim);
     }
 }
+
+#[test]
+fn a_stream_flows_through_what_unread_ones_leave_of_a_window_that_cannot_grow() {
+    for mut sim in sims() {
+        sim.transport(|config| config.max_receive_window(1 << 20));
+        let pair = settled(&mut sim);
+        for _ in 0..2 {
+            let streams = sim.end(pair, Side::Client).streams();
+            let id = streams.open(Dir::Uni).unwrap();
+            assert_eq!(streams.write(id, &vec![1; 450_000]), Ok(450_000));
+            sim.run_for(ms(1000));
+            assert!(
+                sim.end(pair, Side::Server)
+                    .streams()
+                    .accept(Dir::Uni)
+                    .is_some()
+            );
+        }
+        let mut transfer = Transfer::new(pair, Side::Client, &[1_000_000]);
+        assert_eq!(pump_for(&mut sim, &mut transfer, ms(2000)), 1_000_000);
+    }
+}
