@@ -2,6 +2,7 @@
 //! change of address: a fresh space would repeat nonces. Its current [`Route`] holds the
 //! addresses and their validation, and its [`Link`] the estimates for the network between them.
 
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use self::ids::{LocalIds, RemoteId, RemoteIds};
@@ -30,6 +31,10 @@ pub(crate) struct Path {
     pub(crate) space: PacketSpace,
     pub(crate) route: Route,
     pub(crate) link: Link,
+    /// The hosts that `link` describes, if known.
+    link_hosts: Option<[IpAddr; 2]>,
+    /// The number of the first packet that we sent on `route`.
+    route_start: u64,
     /// Routes being probed by either end, and those that we have left; oldest first.
     pub(crate) alternates: Vec<Route>,
     /// When to drop the alternates that nothing is waiting on, and so retire their IDs.
@@ -51,6 +56,8 @@ impl Path {
         Self {
             space: PacketSpace::default(),
             remote_ids: RemoteIds::new(route.remote_id),
+            link_hosts: Some(route.hosts()),
+            route_start: 0,
             route,
             link,
             alternates: Vec::new(),
@@ -114,21 +121,31 @@ impl Path {
         self.alternates.iter().rposition(|route| route.validated)
     }
 
-    /// Makes an alternate the current route. Estimates carry over if only a port changed, as when
-    /// a NAT rebinds (RFC 9000 §9.4); otherwise `fresh_link` replaces them.
-    pub(crate) fn switch_to(&mut self, at: usize, fresh_link: impl FnOnce() -> Link) {
+    /// Makes an alternate the current route.
+    pub(crate) fn switch_to(&mut self, at: usize) {
         let route = self.alternates.remove(at);
         let old = std::mem::replace(&mut self.route, route);
-        let hosts = |route: &Route| (route.addresses.local.ip(), route.addresses.remote.ip());
-        // A wildcard socket hides which address we have moved to.
-        if hosts(&old) != hosts(&self.route)
-            || self.route.ours && self.route.addresses.local.ip().is_unspecified()
-        {
-            self.link = fresh_link();
-            self.space.sent.leave_route();
+        if !old.validated {
+            // The move there may have been forged, so what we sent is no evidence of congestion.
+            self.link.in_flight -= self.space.sent.leave_route(self.route_start);
         }
+        // A wildcard socket hides which address we have moved to.
+        if self.route.ours && self.route.addresses.local.ip().is_unspecified() {
+            self.link_hosts = None;
+        }
+        self.route_start = self.space.sent.next_number();
         (self.pto_count, self.spin, self.route.wanted) = (0, false, false);
         self.alternates.push(old);
+    }
+
+    /// Starts the estimates afresh once a route between other hosts is validated (RFC 9000 §9.4).
+    /// They outlast a forged move, and a change of port alone, as when a NAT rebinds.
+    pub(crate) fn renew_link(&mut self, fresh: impl FnOnce() -> Link) {
+        let hosts = Some(self.route.hosts());
+        if self.route.validated && self.link_hosts != hosts {
+            (self.link, self.link_hosts) = (fresh(), hosts);
+            self.space.sent.leave_route(0);
+        }
     }
 
     /// Challenges the peer on a route (RFC 9000 §8.2.4).

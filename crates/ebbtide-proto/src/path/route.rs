@@ -1,7 +1,7 @@
 //! One pair of addresses, and the proof that the peer is at the other end (RFC 9000 §8).
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::ids::RemoteId;
@@ -66,6 +66,10 @@ impl Route {
             responses: VecDeque::new(),
             validation: None,
         }
+    }
+
+    pub(crate) fn hosts(&self) -> [IpAddr; 2] {
+        [self.addresses.local.ip(), self.addresses.remote.ip()]
     }
 
     /// The bytes that the amplification limit allows.

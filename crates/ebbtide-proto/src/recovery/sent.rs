@@ -391,12 +391,21 @@ impl SentPackets {
         bytes
     }
 
-    /// Marks every packet as belonging to an address pair that is no longer in use.
-    pub(crate) fn leave_route(&mut self) {
-        for packet in &mut self.packets {
-            (packet.traits.in_flight, packet.traits.other_route) = (false, true);
+    /// Marks the packets from number `first` on as belonging to an address pair that is no longer
+    /// in use. Returns the bytes that this takes out of flight.
+    pub(crate) fn leave_route(&mut self, first: u64) -> u64 {
+        let mut bytes = 0;
+        let earlier = first.saturating_sub(self.first_number) as usize;
+        for packet in self.packets.range_mut(earlier..) {
+            if std::mem::take(&mut packet.traits.in_flight) && !packet.settled {
+                bytes += u64::from(packet.size);
+            }
+            packet.traits.other_route = true;
         }
-        self.lost.iter_mut().for_each(|lost| lost.counted = false);
+        for lost in &mut self.lost {
+            lost.counted &= lost.number < first;
+        }
+        bytes
     }
 
     /// Settles the newest run of `len` bytes in packets of `size`, which the socket refused.

@@ -66,6 +66,13 @@ fn a_new_port_from_a_nat_keeps_the_estimates_and_a_new_host_does_not() {
         for (outside, keeps) in [(with_port(CLIENT, 50_001), true), (ELSEWHERE, false)] {
             nat.set(outside);
             sim.run_until(|sim| transfer.pump(sim) || took(sim, Side::Server, &Event::Migrated));
+            if !keeps {
+                // The estimates go once the new address has answered.
+                let reset = |sim: &mut Sim| path(sim, pair, Side::Server).mtu == 1200;
+                let moved = sim.now;
+                sim.run_until(|sim| transfer.pump(sim) || reset(sim));
+                assert!(sim.now - moved < 3 * RTT);
+            }
             let path = path(&mut sim, pair, Side::Server);
             assert_eq!(path.remote, outside);
             assert_eq!(path.mtu > 1200, keeps);
@@ -213,6 +220,65 @@ fn a_client_whose_address_is_gone_carries_on_from_a_new_one() {
         sim.end(pair, Side::Client).rebind(now, ELSEWHERE);
         assert!(pump_for(&mut sim, &mut transfer, ms(1000)) > 800_000);
         assert_eq!(whereabouts(&mut sim, pair), [ELSEWHERE; 2]);
+    }
+}
+
+#[test]
+fn a_rebind_during_the_handshake_waits_for_confirmation_and_the_last_one_counts() {
+    for last in [with_port(ELSEWHERE, 1), CLIENT] {
+        for mut sim in sims() {
+            let up = capture(&mut sim.up);
+            let (start, handle) = (sim.now, sim.start());
+            client(&mut sim, handle).rebind(start, ELSEWHERE);
+            client(&mut sim, handle).rebind(start, last);
+            // The server has completed the handshake, but its HANDSHAKE_DONE is still on the way.
+            let pair = sim.establish(handle);
+            assert!(up.borrow().iter().all(|datagram| datagram.from == CLIENT));
+            exchange(&mut sim, pair, 100_000);
+            assert_eq!(whereabouts(&mut sim, pair), [last; 2]);
+        }
+    }
+}
+
+#[test]
+fn a_rebind_to_a_link_that_comes_up_late_still_finds_its_mtu() {
+    for mut sim in sims() {
+        let pair = settled(&mut sim);
+        let (now, mtu) = (sim.now, path(&mut sim, pair, Side::Client).mtu);
+        sim.up.conditions.loss = 1.0;
+        sim.end(pair, Side::Client).rebind(now, ELSEWHERE);
+        sim.run_for(ms(3000));
+        sim.up.conditions.loss = 0.0;
+        exchange(&mut sim, pair, 100_000);
+        sim.run_for(ms(1000));
+        assert!(mtu > 1200);
+        assert_eq!(path(&mut sim, pair, Side::Client).mtu, mtu);
+    }
+}
+
+#[test]
+fn a_spoofed_move_costs_neither_window_nor_mtu() {
+    for mut sim in sims() {
+        sim.transport(|config| config.max_udp_payload(1452));
+        let pair = settled(&mut sim);
+        download(&mut sim, pair, 500_000);
+        sim.run_for(ms(1000));
+        let before = path(&mut sim, pair, Side::Server);
+        assert!(took(&mut sim, Side::Server, &Event::MtuChanged));
+
+        sim.end(pair, Side::Client).ping();
+        let mut packet = intercept(&mut sim).remove(0);
+        packet.from = ELSEWHERE;
+        sim.up.inject(sim.now, packet);
+        sim.run_for(ms(3000));
+        assert_eq!(sim.end(pair, Side::Server).stats().migrations, 2);
+        // This shows the loss of whatever went to the false address.
+        download(&mut sim, pair, 10_000);
+        sim.run_for(ms(1000));
+        let after = path(&mut sim, pair, Side::Server);
+        assert_eq!(after.remote, CLIENT);
+        assert!(after.congestion_window >= before.congestion_window);
+        assert!(!took(&mut sim, Side::Server, &Event::MtuChanged));
     }
 }
 

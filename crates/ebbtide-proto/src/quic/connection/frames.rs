@@ -151,7 +151,7 @@ impl Connection {
             Frame::NewConnectionId(new) => self.on_new_connection_id(&new)?,
             Frame::RetireConnectionId(sequence) => self.path.local_ids.on_retire(sequence)?,
             Frame::PathChallenge(data) => self.on_path_challenge(route, data),
-            Frame::PathResponse(data) => self.on_path_response(data),
+            Frame::PathResponse(data) => self.on_path_response(now, data),
             Frame::Close(close) => self.on_peer_close(now, &close),
             Frame::HandshakeDone => self.confirm_handshake(now),
             Frame::AckFrequency(request) => self.on_ack_frequency(request)?,

@@ -41,11 +41,9 @@ impl Connection {
             local,
             ..self.addresses()
         };
-        if self.side == Side::Server || addresses == self.addresses() {
-            return;
-        }
-        if !self.handshake.confirmed {
-            self.pending.rebind = Some(local);
+        let moves = self.side == Side::Client && addresses != self.addresses();
+        if !moves || !self.handshake.confirmed {
+            self.pending.rebind = moves.then_some(local);
             return;
         }
         // With no spare ID, going on under the old one beats falling silent.
@@ -53,8 +51,11 @@ impl Connection {
             .path
             .unlinkable_id()
             .unwrap_or(self.path.route.remote_id);
-        self.path.alternates.clear();
-        self.path.alternates.push(Route::new(addresses, id, true));
+        // The server's address is proven and there is no way back, so nothing must depend on an
+        // answer to the challenge, which a link that is slow to come up would lose.
+        let mut route = Route::new(addresses, id, true);
+        route.validated = true;
+        self.path.alternates = vec![route];
         self.switch_route(now, 0);
         self.validate_route(now, RouteId::Current);
     }
@@ -162,10 +163,11 @@ impl Connection {
     }
 
     /// A response counts whichever route it came by (§8.2.3).
-    pub(super) fn on_path_response(&mut self, data: ChallengeData) {
+    pub(super) fn on_path_response(&mut self, now: Instant, data: ChallengeData) {
         for route in std::iter::once(&mut self.path.route).chain(&mut self.path.alternates) {
             route.on_response(data);
         }
+        self.renew_link(now);
     }
 
     pub(super) fn move_if_validated(&mut self, now: Instant) {
@@ -222,18 +224,23 @@ impl Connection {
 
     fn switch_route(&mut self, now: Instant, at: usize) {
         self.schedule_pruning(now);
-        let mtu_before = self.path.link.mtu.confirmed();
-        self.path.switch_to(at, || {
-            let mut link = Link::new(now, &self.config, self.rng.u64(..));
-            link.mtu.limit_to(self.peer.max_udp_payload);
-            link
-        });
+        self.path.switch_to(at);
+        self.renew_link(now);
         tracing::debug!(addresses = ?self.addresses(), "migrated");
         // The server follows a client only once it sees a non-probing packet.
         self.pending.ping = true;
         self.stats.migrations += 1;
-        self.on_mtu_update(now, mtu_before);
         self.notify(Event::Migrated);
         self.offer_migration();
+    }
+
+    fn renew_link(&mut self, now: Instant) {
+        let mtu_before = self.path.link.mtu.confirmed();
+        self.path.renew_link(|| {
+            let mut link = Link::new(now, &self.config, self.rng.u64(..));
+            link.mtu.limit_to(self.peer.max_udp_payload);
+            link
+        });
+        self.on_mtu_update(now, mtu_before);
     }
 }
