@@ -164,6 +164,13 @@ impl Send {
     }
 }
 
+/// A stream whose data still matters.
+#[inline]
+fn unless_reset(streams: &mut StreamMap<Send>, id: StreamId) -> Option<&mut Send> {
+    let stream = streams.get_mut(&id)?;
+    stream.reset.is_none().then_some(stream)
+}
+
 impl Sender {
     pub(super) fn create(&mut self, id: StreamId, side: Side) {
         let limit = self.initial_limit(id, side);
@@ -354,12 +361,7 @@ impl Streams {
     }
 
     pub(crate) fn on_data_acked(&mut self, chunk: Chunk) {
-        let Some(stream) = self
-            .sender
-            .streams
-            .get_mut(&chunk.id)
-            .filter(|s| s.reset.is_none())
-        else {
+        let Some(stream) = unless_reset(&mut self.sender.streams, chunk.id) else {
             return;
         };
         let range = chunk.offset..chunk.end();
@@ -382,12 +384,7 @@ impl Streams {
     }
 
     pub(crate) fn on_data_lost(&mut self, chunk: Chunk) {
-        let Some(stream) = self
-            .sender
-            .streams
-            .get_mut(&chunk.id)
-            .filter(|s| s.reset.is_none())
-        else {
+        let Some(stream) = unless_reset(&mut self.sender.streams, chunk.id) else {
             return;
         };
         stream.buffer.on_lost(chunk.offset..chunk.end());
@@ -423,12 +420,7 @@ impl Streams {
         code: VarInt,
     ) -> Result<(), TransportError> {
         self.admit(id, Half::Sending)?;
-        if let Some(stream) = self
-            .sender
-            .streams
-            .get_mut(&id)
-            .filter(|s| s.reset.is_none())
-        {
+        if let Some(stream) = unless_reset(&mut self.sender.streams, id) {
             stream.stopped = Some(code);
             self.events.push_back(Event::Stopped(id, code));
             self.abandon(id, code);
@@ -437,12 +429,7 @@ impl Streams {
     }
 
     pub(super) fn abandon(&mut self, id: StreamId, code: VarInt) {
-        let Some(stream) = self
-            .sender
-            .streams
-            .get_mut(&id)
-            .filter(|s| s.reset.is_none())
-        else {
+        let Some(stream) = unless_reset(&mut self.sender.streams, id) else {
             return;
         };
         let freed = stream.buffer.held();
