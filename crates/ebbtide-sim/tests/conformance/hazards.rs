@@ -187,6 +187,38 @@ fn the_place_of_a_forged_packet_never_counts_as_received() {
     receiver.assert_holds([2000, 1000]);
 }
 
+/// A large packet that its stream has no room for lands in the connection's spare block.
+#[test]
+fn a_forged_or_misdirected_packet_in_the_spare_block_harms_nothing() {
+    let mut receiver = Receiver::new(Version::Reverso);
+    let (id, other) = (receiver.id, receiver.other);
+    receiver.rig.send(&[Frame::stream(other, 1000..7000)]);
+    let packet = receiver.packet(1000..21_000);
+    receiver.forge(&packet);
+    receiver.lands(1000..21_000);
+    // The second loan is from the block that was the spare.
+    let loans = [receiver.borrow(1000), receiver.borrow(9000)];
+
+    let memory = receiver.rig.target().stats().receive_memory;
+    let unopened = receiver.rig.peer_stream(Dir::Uni, 2);
+    for (stream, start) in [(id, 0), (id, 15_000), (other, 7000), (unopened, 0)] {
+        let frames = [Frame::stream(stream, start..start + 20_000)];
+        let packet = receiver.rig.packet(Kind::OneRtt, &frames);
+        receiver.forge(&packet);
+    }
+    assert_eq!(receiver.rig.target().stats().receive_memory, memory);
+
+    receiver.send(15_000..35_000);
+    for (start, stream, offset) in [(35_000, other, 7000), (55_000, unopened, 0)] {
+        let mut packet = receiver.packet(start..start + 20_000);
+        (packet.stream, packet.offset) = (stream, offset);
+        receiver.rig.deliver(&packet);
+    }
+    assert_eq!(receiver.rig.target().streams().accept(Dir::Uni), None);
+    assert!(loans.concat() == content(id, 0..10_000));
+    receiver.assert_holds([75_000, 7000]);
+}
+
 #[test]
 fn a_header_alone_opens_no_stream() {
     let mut receiver = Receiver::new(Version::Reverso);

@@ -66,6 +66,24 @@ fn an_unanswered_handshake_backs_off_and_times_out() {
     }
 }
 
+/// Two probes go unanswered on a path this slow. Were their back-off kept, the next would come
+/// after four times three seconds, which is beyond the handshake's timeout.
+#[test]
+fn the_back_off_ends_at_the_first_rtt_sample() {
+    for mut sim in sims_on(Conditions {
+        delay: ms(500),
+        ..Conditions::default()
+    }) {
+        capture_if(&mut sim.up, |index| index == 0);
+        let (start, handle) = (sim.now, sim.start());
+        sim.run_for(ms(1100));
+        assert_eq!(client(&mut sim, handle).stats().probe_timeouts, 2);
+        sim.up.untap();
+        sim.establish(handle);
+        assert!(sim.now - start < ms(7000));
+    }
+}
+
 #[test]
 fn a_server_forgets_a_client_that_vanishes_in_the_handshake() {
     for mut sim in sims() {
