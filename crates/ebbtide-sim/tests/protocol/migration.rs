@@ -2,9 +2,13 @@
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use ebbtide_proto::{Event, MigrateError, Side};
-use ebbtide_sim::{CLIENT, Conditions, Datagram, Pair, SERVER, Sim};
+use ebbtide_proto::{
+    ConnectionId, ConnectionIdGenerator, EndpointConfig, Event, MigrateError, Side,
+};
+use ebbtide_sim::{CLIENT, Conditions, Datagram, Host, Pair, SERVER, Sim};
 
 use crate::support::*;
 
@@ -347,6 +351,43 @@ fn a_client_moves_to_the_preferred_address_only_if_it_answers() {
                     .iter()
                     .all(|datagram| datagram.from == expected)
             );
+        }
+    }
+}
+
+/// Numbers its IDs after a prefix that a load balancer could route by, and makes each one twice.
+#[derive(Debug)]
+struct Prefixed(usize, AtomicU32);
+
+impl ConnectionIdGenerator for Prefixed {
+    fn generate(&self) -> ConnectionId {
+        let serial = self.1.fetch_add(1, Ordering::Relaxed) / 2;
+        let mut id = vec![0xeb; self.0];
+        id[self.0 - 1] = serial as u8;
+        ConnectionId::new(&id).unwrap()
+    }
+
+    fn id_len(&self) -> usize {
+        self.0
+    }
+}
+
+#[test]
+fn ids_of_the_users_own_making_work_at_either_extreme_of_length() {
+    for len in [4, 20] {
+        for mut sim in sims() {
+            let mut config = EndpointConfig::default();
+            config.connection_ids(Arc::new(Prefixed(len, AtomicU32::new(0))));
+            sim.server = Host::new(config, None, sim.now);
+            let pairs = [(); 2].map(|()| settled(&mut sim));
+            let up = capture(&mut sim.up);
+            for pair in pairs {
+                migrate(&mut sim, pair, ELSEWHERE).unwrap();
+                exchange(&mut sim, pair, 100_000);
+                assert_eq!(whereabouts(&mut sim, pair), [ELSEWHERE; 2]);
+            }
+            let prefix = vec![0xeb; len - 1];
+            assert!(up.borrow().iter().all(|d| d.data[1..len] == prefix));
         }
     }
 }
