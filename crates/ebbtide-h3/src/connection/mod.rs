@@ -83,6 +83,16 @@ struct Requests {
     draining: bool,
 }
 
+impl Requests {
+    /// Keeps an update for a request yet to come. The furthest ahead is the first to be dropped.
+    fn hold_priority(&mut self, id: u64, priority: Priority) {
+        self.early_priorities.insert(id, priority);
+        if self.early_priorities.len() > limits::EARLY_PRIORITIES {
+            self.early_priorities.pop_last();
+        }
+    }
+}
+
 impl Shared {
     /// Starts HTTP/3 on `quic`. It runs until the connection closes or has drained.
     pub(crate) fn start(quic: ebbtide::Connection, config: Config) -> Arc<Self> {
@@ -255,11 +265,7 @@ impl Shared {
     fn on_priority_update(&self, id: u64, priority: Priority) {
         let mut requests = lock(&self.requests);
         if id >= requests.next_id {
-            requests.early_priorities.insert(id, priority);
-            if requests.early_priorities.len() > limits::EARLY_PRIORITIES {
-                requests.early_priorities.pop_last();
-            }
-            return;
+            return requests.hold_priority(id, priority);
         }
         drop(requests);
         if let Some(exchange) = self.exchange(id) {
@@ -275,5 +281,21 @@ impl Shared {
             }
             changed.await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_early_priorities_keeps_those_of_the_next_requests() {
+        let limit = limits::EARLY_PRIORITIES as u64;
+        let mut requests = Requests::default();
+        for request in (0..4 * limit).rev().chain(0..4 * limit) {
+            requests.hold_priority(4 * request, Priority::default());
+        }
+        let held = requests.early_priorities.into_keys();
+        assert!(held.eq((0..limit).map(|request| 4 * request)));
     }
 }

@@ -328,6 +328,25 @@ fn sections_that_will_not_be_acknowledged_avoid_the_table() {
 }
 
 #[test]
+fn only_the_latest_cancellations_are_remembered() {
+    let mut pair = Pair::new(4096, 100);
+    let fields = [field("x-a", "b")];
+    pair.round_trip(0, &fields);
+    pair.round_trip(4, &fields);
+
+    let limit = limits::QPACK_CANCELLED_STREAMS;
+    let streams: Vec<u64> = (8..).step_by(4).take(3 * limit).collect();
+    for &stream in &streams {
+        pair.decoder.cancel(stream, &mut pair.feedback);
+    }
+    pair.deliver_feedback(usize::MAX);
+    let avoid_the_table: Vec<u64> = (streams.iter().copied())
+        .filter(|&stream| pair.encode(stream, &fields)[0] == 0)
+        .collect();
+    assert_eq!(avoid_the_table, streams[2 * limit..]);
+}
+
+#[test]
 fn sections_survive_delay_reordering_and_cancellation() {
     let mut total = QpackStats::default();
     for seed in 0..200 {

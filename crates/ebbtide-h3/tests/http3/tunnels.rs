@@ -332,3 +332,40 @@ fn a_tunnel_that_is_not_read_drops_datagrams_and_holds_up_no_other() {
         assert_eq!(kept, 1024);
     });
 }
+
+#[test]
+fn unread_tunnels_share_one_budget_and_reading_them_returns_it() {
+    const BUDGET: usize = 8 << 20;
+    run(async {
+        let (client, mut calls) = proxy(Config::default()).await;
+        let payload = noise(0, 1100);
+        let mut stalled = Vec::new();
+        // Each is within its own limit, and together they are a fifth above the connection's.
+        for _ in 0..9 {
+            let (near, far) = open(&client, &mut calls, connect_udp()).await;
+            let (mut near, far) = (near.into_capsules(), far.into_capsules());
+            for _ in 0..32 {
+                for _ in 0..32 {
+                    near.0.send_datagram(payload.clone()).await.unwrap();
+                }
+                // A round trip keeps the socket and the transport from dropping any themselves.
+                fetch(&client, "/").await.unwrap();
+            }
+            near.0.finish().await.unwrap();
+            stalled.push((near, far));
+        }
+
+        let mut kept = 0;
+        for (_, far) in &mut stalled {
+            while let Some(datagram) = far.1.recv().await.unwrap() {
+                kept += datagram.value.len();
+            }
+        }
+        assert!((BUDGET * 9 / 10..=BUDGET).contains(&kept), "{kept}");
+
+        let (near, far) = open(&client, &mut calls, connect_udp()).await;
+        let (mut near, mut far) = (near.into_capsules(), far.into_capsules());
+        near.0.send_datagram(payload.clone()).await.unwrap();
+        assert_eq!(far.1.recv().await.unwrap().unwrap().value, payload);
+    });
+}
