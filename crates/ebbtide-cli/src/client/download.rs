@@ -32,7 +32,7 @@ pub(super) struct Download<'a> {
     /// The sink's name in messages.
     pub(super) shown: &'a Path,
     pub(super) meter: &'a Meter,
-    /// The user named no output, so a folder's listing is not what they are after.
+    /// The user named no file or stream, so a folder's listing is not what they are after.
     pub(super) expects_file: bool,
 }
 
@@ -159,7 +159,10 @@ impl Download<'_> {
 
     fn whole(&self, reply: &Reply, wanted_rest: bool) -> Result<Piece> {
         if self.expects_file && reply.url == self.url.as_folder() {
-            let message = format!("{} is a folder; add -r, or save its page with -o", self.url);
+            let message = format!(
+                "{} is a folder; add -r, or save its page with -o FILE",
+                self.url
+            );
             return Err(Error::new(Kind::Http, message));
         }
         if wanted_rest && matches!(self.sink, Sink::File(..)) {

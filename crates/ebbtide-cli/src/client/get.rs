@@ -28,10 +28,11 @@ pub(crate) async fn run(args: GetArgs) -> Result<()> {
         Some((shown, _)) => vec![shown.clone(); args.urls.len()],
         None => destinations(&args)?,
     };
+    let names_the_file = !args.recursive && args.output.as_ref() == destinations.first();
     let batch = Batch::new(&args.client, &args.common, args.force)?;
     let get = Get {
         batch: &batch,
-        expects_file: args.output.is_none(),
+        expects_file: stream.is_none() && !names_the_file,
         folder_times: RefCell::default(),
     };
     let wanted = args.urls.iter().cloned().zip(destinations);
@@ -127,7 +128,7 @@ fn destinations(args: &GetArgs) -> Result<Vec<PathBuf>> {
 fn default_name(url: &Url, recursive: bool) -> Result<OsString> {
     if url.is_folder() && !recursive {
         return Err(Error::usage(format!(
-            "{url} names a folder; add -r, or save its page with -o"
+            "{url} names a folder; add -r, or save its page with -o FILE"
         )));
     }
     // A whole site gets a folder of its own, so that it cannot drop dotfiles into the current one.

@@ -368,3 +368,21 @@ fn a_range_that_does_not_continue_the_partial_file_is_not_used() {
         assert!(home.read("file") == content);
     }
 }
+
+#[test]
+fn the_page_of_a_folder_is_saved_only_under_a_name_that_the_user_gave() {
+    let home = Home::new();
+    home.write("www/sub/file", "");
+    let server = home.serve("");
+    let line = format!("get {}", server.at("/sub"));
+    for more in [String::new(), format!("{}/sub/file", server.address)] {
+        assert_has(
+            &home.fails("http", &format!("{line} {more} -o into/")),
+            "-r",
+        );
+    }
+    assert_eq!(home.names("into"), ["file"]);
+
+    home.ok(&format!("{line} -o page"));
+    assert_has(&home.text("page"), "Index of /sub/");
+}
