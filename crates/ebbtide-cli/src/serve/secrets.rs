@@ -1,12 +1,15 @@
 //! The server's own files, which may well lie inside the folder that it serves.
 //!
 //! They are known by inode, so that no link or other spelling reaches them, and are looked up anew
-//! for each request, since a renewal replaces them.
+//! for each request, since a renewal replaces them. The one that it moves aside stays hidden.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs;
+use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use cap_std::fs::Dir;
 
@@ -20,6 +23,8 @@ pub(super) struct Secrets {
     private: Vec<PathBuf>,
     /// Never written, since they decide who the server is and whom it admits.
     public: Vec<PathBuf>,
+    /// What has been under a private path, kept open so that no other file can get its inode.
+    seen: Mutex<HashMap<FileId, File>>,
 }
 
 impl Secrets {
@@ -37,14 +42,40 @@ impl Secrets {
                 false => public.push(path.clone()),
             }
         }
-        Self {
+        let secrets = Self {
             private: private.into_iter().flatten().collect(),
             public,
-        }
+            seen: Mutex::default(),
+        };
+        // They may be moved before the first request.
+        secrets.hidden();
+        secrets
     }
 
     pub(super) fn hidden(&self) -> Vec<FileId> {
-        self.private.iter().filter_map(|path| id(path)).collect()
+        let current = self
+            .private
+            .iter()
+            .filter_map(|path| Some((path, id(path)?)));
+        let current: Vec<_> = current.collect();
+        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        for (path, id) in &current {
+            // Opening a pipe could wait for ever.
+            if !seen.contains_key(id)
+                && path.is_file()
+                && let Ok(file) = File::open(path)
+                && let Ok(opened) = file.metadata()
+            {
+                seen.retain(|_, old| !old.metadata().is_ok_and(|old| old.nlink() == 0));
+                seen.insert(Version::of(&opened).id, file);
+            }
+        }
+        current
+            .iter()
+            .map(|(_, id)| id)
+            .chain(seen.keys())
+            .copied()
+            .collect()
     }
 
     /// Whether an upload of `name` into `parent` would replace one of the files, or take the place
@@ -55,6 +86,9 @@ impl Secrets {
             .symlink_metadata(name)
             .ok()
             .map(|metadata| folder::id(&metadata));
+        if existing.is_some_and(|id| self.hidden().contains(&id)) {
+            return Ok(true);
+        }
         Ok(self.private.iter().chain(&self.public).any(|path| {
             let same_place = || {
                 files::resolve(path).is_ok_and(|path| {

@@ -109,6 +109,26 @@ fn keys_tokens_and_partial_uploads_are_never_served_listed_or_replaced() {
 }
 
 #[test]
+fn a_key_or_token_file_that_is_moved_aside_stays_hidden() {
+    let home = Home::new();
+    home.ok("cert --key www/key.pem");
+    home.ok("token www/tokens");
+    let server = home.serve("--upload --cert cert.pem --key www/key.pem --token-file www/tokens");
+    let client = Client::trusting(&home, "cert.pem", &server).with_token(&home, "www/tokens");
+    // The server goes on using this key, and these tokens are still good.
+    fs::rename(home.path("www/key.pem"), home.path("www/key.old")).unwrap();
+    fs::hard_link(home.path("www/tokens"), home.path("www/tokens~")).unwrap();
+    home.write("www/next", home.read("www/tokens"));
+    fs::rename(home.path("www/next"), home.path("www/tokens")).unwrap();
+
+    for target in ["/key.old", "/tokens~"] {
+        assert_eq!(client.get(target, &[]).status(), 404, "{target}");
+        assert_eq!(client.put(target, &[], b"x").status(), 403, "{target}");
+    }
+    assert_has(&client.get("/", &[]).text(), "0 folders, 0 files,");
+}
+
+#[test]
 fn serving_writes_nothing_into_the_folder_and_hides_a_key_kept_there() {
     let home = Home::new();
     home.write("www/file", "");
