@@ -16,7 +16,7 @@ use super::progress::Meter;
 use super::upload::Upload;
 use crate::args::PutArgs;
 use crate::error::{Error, Result};
-use crate::files::{self, blocking, folder};
+use crate::files::{self, FileId, blocking, folder};
 use crate::protocol::{self, Body, Entry, EntryKind, Timestamp};
 
 pub(crate) async fn run(args: PutArgs) -> Result<()> {
@@ -61,9 +61,12 @@ async fn put(batch: &Batch, args: &PutArgs) -> Result<()> {
             shown.display()
         )));
     };
+    let key = args.common.key.as_ref().or(args.common.cert.as_ref());
+    let secrets = key.into_iter().chain(&args.common.token_file);
     let put = Put {
         batch,
         root,
+        secrets: secrets.filter_map(|path| files::id_at(path)).collect(),
         folder_times: RefCell::default(),
     };
     batch
@@ -104,6 +107,8 @@ impl Job for Step {
 struct Put<'a> {
     batch: &'a Batch,
     root: Arc<Dir>,
+    /// This command's own key and token file, which the server would offer to its other clients.
+    secrets: Arc<[FileId]>,
     /// Set last, since every file that arrives moves its folder's time.
     folder_times: RefCell<Vec<Step>>,
 }
@@ -139,12 +144,12 @@ impl Put<'_> {
     }
 
     async fn folder(&self, step: &Step, exists: bool) -> Result<Vec<Step>> {
-        let (root, path) = (self.root.clone(), step.path.clone());
+        let (root, path, secrets) = (self.root.clone(), step.path.clone(), self.secrets.clone());
         let listed = self
             .batch
             .session
             .progress
-            .excused(blocking(move || folder::list(&root, &path, &[])));
+            .excused(blocking(move || folder::list(&root, &path, &secrets)));
         let contents = listed
             .await
             .map_err(|error| Error::file("read", &step.shown, &error))?;
@@ -159,11 +164,17 @@ impl Put<'_> {
             .map(|entry| (entry.name(), entry))
             .collect();
 
-        for name in &contents.left_out {
-            let what = "a pipe, a device, or a link that is broken or leads outside";
-            self.batch
-                .ignore(&step.url.child(name), &step.shown.join(name), what);
-        }
+        let ignore = |names: &[OsString], what| {
+            for name in names {
+                self.batch
+                    .ignore(&step.url.child(name), &step.shown.join(name), what);
+            }
+        };
+        ignore(
+            &contents.left_out,
+            "a pipe, a device, or a link that is broken or leads outside",
+        );
+        ignore(&contents.withheld, "this command's own key or token file");
         let plan = |entry: &Entry| self.plan(step, entry, theirs.get(&entry.name()));
         Ok(contents.entries.iter().filter_map(plan).collect())
     }

@@ -93,6 +93,8 @@ pub(crate) struct Contents {
     pub(crate) entries: Vec<Entry>,
     /// Devices, pipes, and links that are broken or lead outside.
     pub(crate) left_out: Vec<OsString>,
+    /// The names under which hidden files were found.
+    pub(crate) withheld: Vec<OsString>,
 }
 
 /// Lists all but scratch files and the `hidden` ones.
@@ -114,7 +116,7 @@ pub(crate) fn list(root: &Dir, path: &Path, hidden: &[FileId]) -> io::Result<Con
         } else {
             Ok(own)
         } {
-            Ok(found) if hidden.contains(&id(&found)) => {}
+            Ok(found) if hidden.contains(&id(&found)) => contents.withheld.push(name),
             Ok(found) if found.is_dir() || found.is_file() => {
                 let mut entry = entry(&name, &found);
                 entry.link = link;

@@ -73,6 +73,11 @@ pub(crate) struct Version {
 /// Device and inode numbers.
 pub(crate) type FileId = (u64, u64);
 
+/// The file that `path` leads to just now, if any.
+pub(crate) fn id_at(path: &Path) -> Option<FileId> {
+    Some(Version::of(&fs::metadata(path).ok()?).id)
+}
+
 impl Version {
     pub(crate) fn of(metadata: &fs::Metadata) -> Self {
         Self::of_entry(&Metadata::from_just_metadata(metadata.clone()))

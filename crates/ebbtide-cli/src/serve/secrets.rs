@@ -5,16 +5,16 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use cap_std::fs::Dir;
 
 use crate::args::{CommonArgs, ServerArgs};
-use crate::files::{self, FileId, Version, folder};
+use crate::files::{self, FileId, Version, folder, id_at};
 use crate::tls::Identity;
 use crate::transport::path_from_env;
 
@@ -56,7 +56,7 @@ impl Secrets {
         let current = self
             .private
             .iter()
-            .filter_map(|path| Some((path, id(path)?)));
+            .filter_map(|path| Some((path, id_at(path)?)));
         let current: Vec<_> = current.collect();
         let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
         for (path, id) in &current {
@@ -94,16 +94,10 @@ impl Secrets {
                 files::resolve(path).is_ok_and(|path| {
                     path.file_name()
                         .is_some_and(|own| own.eq_ignore_ascii_case(name))
-                        && path.parent().and_then(id) == Some(parent_id)
+                        && path.parent().and_then(id_at) == Some(parent_id)
                 })
             };
-            id(path).map_or_else(same_place, |id| Some(id) == existing)
+            id_at(path).map_or_else(same_place, |id| Some(id) == existing)
         }))
     }
-}
-
-fn id(path: &Path) -> Option<FileId> {
-    fs::metadata(path)
-        .ok()
-        .map(|metadata| Version::of(&metadata).id)
 }

@@ -159,3 +159,20 @@ fn links_to_folders_and_out_of_the_tree_are_left_out() {
     );
     assert_eq!(home.text("back/alias"), "content");
 }
+
+#[test]
+fn a_tree_goes_up_without_the_credentials_that_sent_it() {
+    let home = Home::new();
+    let server = home.serve_uploads();
+    home.write("tree/token", home.read("token"));
+    home.ok("cert --cert tree/cert.pem --key tree/key.pem");
+    let report = home.ok(&format!(
+        "put -r tree {} --token-file tree/token --cert tree/cert.pem --key tree/key.pem",
+        server.at("/")
+    ));
+    assert_eq!(
+        statuses(&report),
+        ["cert.pem uploaded", "key.pem ignored", "token ignored"]
+    );
+    assert_eq!(home.names("www"), ["cert.pem"]);
+}
