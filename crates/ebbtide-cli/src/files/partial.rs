@@ -135,13 +135,14 @@ impl Partial {
         if let Some(time) = modified.and_then(Timestamp::to_system_time) {
             self.file.set_modified(time)?;
         }
-        if let Some(mode) = self.mode_of_existing() {
-            self.file.set_permissions(Permissions::from_mode(mode))?;
-        }
+        let inherited = self.inherit_mode()?;
         // Otherwise a power cut could leave the name on a file whose content never reached the disk.
         self.file.sync_data()?;
         super::rename(&self.folder, &scratch_name(&self.name), &self.name, replace)?;
         self.worthless = false;
+        if let Some(mode) = inherited {
+            self.file.set_permissions(Permissions::from_mode(mode))?;
+        }
         self.remove_state()
     }
 
@@ -156,11 +157,8 @@ impl Partial {
         if length > 0 {
             self.file.set_len(0)?;
         }
-        if let Some(mode) = self.mode_of_existing() {
-            // The successor of a private file is private from its first byte.
-            self.file
-                .set_permissions(Permissions::from_mode(mode | 0o600))?;
-        }
+        // The successor of a private file is private from its first byte.
+        self.inherit_mode()?;
         if let Some(source) = source.filter(|source| source.size > limits::UNRESUMED_BYTES) {
             let state = serde_json::to_vec(&State {
                 version: STATE_VERSION,
@@ -174,9 +172,16 @@ impl Partial {
         Ok(())
     }
 
-    fn mode_of_existing(&self) -> Option<u32> {
-        let existing = self.folder.symlink_metadata(&self.name).ok()?;
-        existing.is_file().then(|| existing.mode() & 0o777)
+    /// Takes on and returns the permissions of the file to be replaced, if there is one. The owner
+    /// keeps access until the rename, or no later run could resume.
+    fn inherit_mode(&self) -> io::Result<Option<u32>> {
+        let mode = match self.folder.symlink_metadata(&self.name) {
+            Ok(existing) if existing.is_file() => existing.mode() & 0o777,
+            _ => return Ok(None),
+        };
+        self.file
+            .set_permissions(Permissions::from_mode(mode | 0o600))?;
+        Ok(Some(mode))
     }
 
     fn remove_state(&self) -> io::Result<()> {
@@ -343,5 +348,29 @@ mod tests {
             assert!(Partial::open(&target, None, 0).is_err());
             assert_eq!(fs::read(&precious).unwrap(), b"precious");
         }
+    }
+
+    #[test]
+    fn the_successor_of_a_read_only_file_can_be_resumed_until_it_has_the_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let (target, source) = begun(folder.path(), "file");
+        let path = folder.path().join("file");
+        fs::write(&path, "theirs").unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o440)).unwrap();
+        let mode = |name| {
+            fs::metadata(folder.path().join(name))
+                .unwrap()
+                .permissions()
+                .mode()
+                & 0o777
+        };
+        let commit = |replace| {
+            let partial = Partial::open(&target, Some(&source), 4).unwrap().unwrap();
+            partial.commit(None, replace)
+        };
+        commit(Replace::Never).unwrap_err();
+        assert_eq!(mode(".file.ebbtide-part"), 0o640);
+        commit(Replace::Allowed).unwrap();
+        assert_eq!(mode("file"), 0o440);
     }
 }
