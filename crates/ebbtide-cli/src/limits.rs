@@ -74,6 +74,8 @@ pub(crate) const LENT_BYTES: usize = 256 * MIB;
 pub(crate) const LEAN_READ_CHUNK: usize = 8 * KIB;
 /// Received bytes that may wait for the disk, per file. Flow control holds back the rest.
 pub(crate) const WRITE_QUEUE: usize = MIB;
+/// The least that a chunk counts toward [`WRITE_QUEUE`], since each keeps a receive block alive.
+pub(crate) const LEAST_QUEUED_CHUNK: usize = 4 * KIB;
 /// Up to this size, fetching a file again is cheaper than recording how to resume it.
 pub(crate) const UNRESUMED_BYTES: u64 = 64 * KIB as u64;
 /// Bytes hashed per visit to a disk thread, so that an unwanted digest stops soon.
@@ -82,6 +84,8 @@ pub(crate) const DIGEST_STEP: u64 = 16 * MIB as u64;
 pub(crate) const DISK_THREADS: usize = 32;
 /// The longest file name on common file systems.
 pub(crate) const NAME_BYTES: usize = 255;
+/// The longest name taken from a peer, whose file system may count characters instead.
+pub(crate) const PEER_NAME_BYTES: usize = 4 * NAME_BYTES;
 /// Far beyond any bundle of certificates or tokens; catches a flag that names the wrong file.
 pub(crate) const CREDENTIAL_FILE_BYTES: u64 = 16 * MIB as u64;
 /// Keeps a token well inside every server's limit on header fields.
@@ -91,6 +95,9 @@ pub(crate) const TOKEN_BYTES: usize = 4 * KIB;
 
 /// Requests per connection: room for [`FILES_IN_FLIGHT`] while credit for more is on its way.
 pub(crate) const REQUESTS_PER_CONNECTION: u32 = 1024;
+/// A listing stays in memory until its client has read it. Beyond this many bytes in all, those
+/// above [`LEAN_READ_CHUNK`] are refused for the time being.
+pub(crate) const UNREAD_LISTING_BYTES: usize = 256 * MIB;
 /// Open TCP connections; later ones wait in the kernel's queue.
 pub(crate) const TCP_CONNECTIONS: usize = 1024;
 /// The kernel's queue of TCP connections.

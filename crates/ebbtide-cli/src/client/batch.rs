@@ -59,6 +59,8 @@ pub(super) struct Batch {
     pub(super) session: Session,
     pub(super) replace: Replace,
     records: RefCell<Vec<Record>>,
+    /// Entries of trees met so far, copied or not.
+    found: Cell<usize>,
     /// A failure has shown that the jobs still waiting would fail too.
     halted: Cell<bool>,
     /// What the smallest file counts, which sets how many are open at once.
@@ -73,6 +75,7 @@ impl Batch {
             session: Session::new(client, common)?,
             replace: Replace::if_forced(force),
             records: RefCell::default(),
+            found: Cell::new(0),
             halted: Cell::new(false),
             least_weight: limits::BYTES_IN_FLIGHT / files,
         })
@@ -84,7 +87,7 @@ impl Batch {
         jobs: Vec<J>,
         work: impl AsyncFn(J) -> Vec<J>,
     ) -> Result<()> {
-        let (work, mut found) = (&work, jobs.len());
+        let work = &work;
         let (mut waiting, mut running, mut load) =
             (VecDeque::from(jobs), FuturesUnordered::new(), 0);
         loop {
@@ -103,8 +106,7 @@ impl Batch {
                 return Ok(());
             };
             load -= weight;
-            found += further.len();
-            if found > limits::TREE_ENTRIES {
+            if self.found.get() > limits::TREE_ENTRIES {
                 let message = format!(
                     "the tree has over {} entries; copy it in parts",
                     limits::TREE_ENTRIES
@@ -129,6 +131,7 @@ impl Batch {
         original: &Entry,
         copy: Option<&Entry>,
     ) -> bool {
+        self.found.set(self.found.get() + 1);
         let outcome = match (original.kind, copy) {
             // It could lead back up the tree, and so never end.
             (EntryKind::Folder, _) if original.link => {
@@ -304,7 +307,17 @@ impl Setbacks {
 
 #[cfg(test)]
 mod tests {
+    use clap::Parser;
+
     use super::*;
+    use crate::args::{Cli, Command};
+    use crate::protocol::Timestamp;
+
+    impl Job for () {
+        fn load(&self) -> Load {
+            Load::Folder
+        }
+    }
 
     fn attempts_allowed(offset: impl Fn(u64) -> u64) -> usize {
         let mut setbacks = Setbacks::default();
@@ -318,5 +331,23 @@ mod tests {
         assert_eq!(attempts_allowed(|attempt| attempt / 3), 100);
         assert_eq!(attempts_allowed(|_| 7), 5);
         assert_eq!(attempts_allowed(|attempt| attempt % 2), 10);
+    }
+
+    #[tokio::test]
+    async fn entries_that_need_no_copy_count_toward_the_size_of_a_tree() {
+        let cli = Cli::parse_from(["ebbtide", "get", "localhost/", "--insecure"]);
+        let Command::Get(args) = cli.command else {
+            panic!("another command");
+        };
+        let batch = Batch::new(&args.client, &args.common, false).unwrap();
+        let entry = Entry::new("same".as_ref(), EntryKind::File, 0, Timestamp::new(0, 0));
+        let list = async |()| {
+            assert!(!batch.needs_copy(&args.urls[0], Path::new("same"), &entry, Some(&entry)));
+            Vec::new()
+        };
+        batch.found.set(limits::TREE_ENTRIES - 1);
+        batch.run(vec![()], &list).await.unwrap();
+        let refusal = batch.run(vec![()], &list).await.unwrap_err();
+        assert_eq!(refusal.kind, Kind::Protocol);
     }
 }

@@ -211,8 +211,8 @@ impl Session {
             .find(|name| !folder::is_plain_name(name))
         {
             Some(name) => Err(unusable(&format!(
-                "lists the unsafe name '{}'; do not trust this server",
-                name.display()
+                "lists the unsafe name '{:.80}'; do not trust this server",
+                name.to_string_lossy()
             ))),
             None => Ok(listing.entries),
         }

@@ -13,6 +13,7 @@ use rustix::fs::OFlags;
 
 use super::{FileId, Version, is_partial};
 use crate::error::{Error, Result};
+use crate::limits;
 use crate::protocol::{Entry, EntryKind, Timestamp};
 
 /// Opens a folder that the user named.
@@ -28,6 +29,7 @@ pub(crate) fn is_plain_name(name: &OsStr) -> bool {
     let bytes = name.as_bytes();
     !matches!(bytes, b"" | b"." | b"..")
         && !bytes.iter().any(|byte| matches!(byte, b'/' | 0))
+        && bytes.len() <= limits::PEER_NAME_BYTES
         && !is_partial(name)
 }
 

@@ -25,8 +25,8 @@ struct Shared {
 #[derive(Default)]
 struct Queue {
     chunks: Vec<Bytes>,
-    /// Bytes not yet written, those in the disk thread's hands included. It runs while this is
-    /// above zero.
+    /// The weight of what is not yet written, that in the disk thread's hands included. It runs
+    /// while this is above zero.
     unwritten: usize,
     /// Kept for good: a later write that succeeded would leave a hole.
     failure: Option<Arc<io::Error>>,
@@ -95,7 +95,7 @@ impl Shared {
             let shared = self.clone();
             tokio::task::spawn_blocking(move || shared.drain());
         }
-        queue.unwritten += chunk.len();
+        queue.unwritten += weight(&chunk);
         queue.chunks.push(chunk);
     }
 
@@ -104,9 +104,9 @@ impl Shared {
         loop {
             std::mem::swap(&mut batch, &mut self.lock().chunks);
             let outcome = write_all(&self.file, &batch);
-            let length: usize = batch.drain(..).map(|chunk| chunk.len()).sum();
+            let written: usize = batch.drain(..).map(|chunk| weight(&chunk)).sum();
             let mut queue = self.lock();
-            queue.unwritten -= length;
+            queue.unwritten -= written;
             queue.failure = outcome.err().map(Arc::new);
             let finished = queue.unwritten == 0 || queue.failure.is_some();
             drop(queue);
@@ -116,6 +116,10 @@ impl Shared {
             }
         }
     }
+}
+
+fn weight(chunk: &Bytes) -> usize {
+    chunk.len().max(limits::LEAST_QUEUED_CHUNK)
 }
 
 fn write_all(mut file: &File, chunks: &[Bytes]) -> io::Result<()> {
@@ -161,6 +165,8 @@ mod tests {
     use std::io::Read;
     use std::os::fd::OwnedFd;
 
+    use futures_util::FutureExt;
+
     use super::*;
 
     #[tokio::test]
@@ -188,5 +194,17 @@ mod tests {
             drop(writer);
             assert!(reader.join().unwrap().unwrap() == content);
         }
+    }
+
+    #[tokio::test]
+    async fn tiny_chunks_fill_the_queue_long_before_their_bytes_would() {
+        let (_output, mut input) = io::pipe().unwrap();
+        rustix::io::ioctl_fionbio(&input, true).unwrap();
+        while input.write(&[0; 4096]).is_ok() {}
+        let mut writer = Writer::new(Arc::new(OwnedFd::from(input).into()));
+        let taken = (0..10_000)
+            .take_while(|_| writer.write("x".into()).now_or_never().is_some())
+            .count();
+        assert_eq!(taken, limits::WRITE_QUEUE / limits::LEAST_QUEUED_CHUNK);
     }
 }

@@ -11,7 +11,7 @@ use http::{Method, StatusCode, header};
 use tokio::sync::Semaphore;
 
 use super::conditions::{self, Selection, Verdict};
-use super::listing::{self, Format};
+use super::listing::Format;
 use super::site::{Place, Refusal, Response, Site, empty, set};
 use crate::files::{FileBody, Hasher, Version, blocking, folder};
 use crate::limits;
@@ -49,7 +49,7 @@ pub(super) async fn respond(
     Ok(response)
 }
 
-fn find(site: &Site, place: &Place, format: Format) -> io::Result<Found> {
+fn find(site: &Site, place: &Place, format: Format) -> Result<Found, Refusal> {
     let open = |path: &Path| {
         // Asked twice, since a renewal may replace the key between the asking and the opening.
         let hidden = site.secrets.hidden();
@@ -68,7 +68,7 @@ fn find(site: &Site, place: &Place, format: Format) -> io::Result<Found> {
             Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
                 Ok(Found::Ready(redirect_to_folder(&place.path)))
             }
-            found => found,
+            found => Ok(found?),
         };
     }
     if format == Format::Html
@@ -77,7 +77,7 @@ fn find(site: &Site, place: &Place, format: Format) -> io::Result<Found> {
         return Ok(index);
     }
     let contents = folder::list(&place.root, &place.path, &site.secrets.hidden())?;
-    Ok(Found::Ready(listing::render(
+    Ok(Found::Ready(site.listings.render(
         &place.path,
         contents.entries,
         format,

@@ -3,12 +3,15 @@
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
+use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::site::{Response, content, set};
+use super::site::{Refusal, Response, content, set};
 use crate::protocol::{self, Entry, EntryKind, LISTING_VERSION, Listing};
-use crate::{console, units};
+use crate::{console, limits, units};
 
 const STYLE: &str = include_str!("listing.css");
 
@@ -41,28 +44,74 @@ impl Format {
     }
 }
 
-pub(super) fn render(path: &Path, entries: Vec<Entry>, format: Format) -> io::Result<Response> {
-    let mut response = match format {
-        Format::Html => content(
-            StatusCode::OK,
-            "text/html; charset=utf-8",
-            page(path, &entries).into(),
-        ),
-        Format::Json => {
-            let json = serde_json::to_vec(&Listing {
-                version: LISTING_VERSION,
-                entries,
-            })?;
-            content(StatusCode::OK, "application/json", json)
+/// Makes listings, within a budget for those that their clients have yet to read.
+pub(super) struct Listings {
+    unread: Arc<Semaphore>,
+}
+
+impl Default for Listings {
+    fn default() -> Self {
+        Self {
+            unread: Arc::new(Semaphore::new(limits::UNREAD_LISTING_BYTES)),
         }
-    };
-    set(&mut response, header::CACHE_CONTROL, "no-cache");
-    set(
-        &mut response,
-        header::CONTENT_SECURITY_POLICY,
-        "default-src 'none'; style-src 'unsafe-inline'",
-    );
-    Ok(response)
+    }
+}
+
+impl Listings {
+    pub(super) fn render(
+        &self,
+        path: &Path,
+        entries: Vec<Entry>,
+        format: Format,
+    ) -> Result<Response, Refusal> {
+        let (media_type, text) = match format {
+            Format::Html => ("text/html; charset=utf-8", page(path, &entries).into()),
+            Format::Json => {
+                let listing = Listing {
+                    version: LISTING_VERSION,
+                    entries,
+                };
+                (
+                    "application/json",
+                    serde_json::to_vec(&listing).map_err(io::Error::from)?,
+                )
+            }
+        };
+        let mut response = content(StatusCode::OK, media_type, self.charge(text)?);
+        set(&mut response, header::CACHE_CONTROL, "no-cache");
+        set(
+            &mut response,
+            header::CONTENT_SECURITY_POLICY,
+            "default-src 'none'; style-src 'unsafe-inline'",
+        );
+        Ok(response)
+    }
+
+    fn charge(&self, text: Vec<u8>) -> Result<Bytes, Refusal> {
+        if text.len() <= limits::LEAN_READ_CHUNK {
+            return Ok(text.into());
+        }
+        let cost = text.capacity().min(limits::UNREAD_LISTING_BYTES) as u32;
+        match self.unread.clone().try_acquire_many_owned(cost) {
+            Ok(_share) => Ok(Bytes::from_owner(Unread { text, _share })),
+            Err(_) => Err(Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the server is too busy",
+            )),
+        }
+    }
+}
+
+/// Gives its share of the budget back when the carrier drops its last slice.
+struct Unread {
+    text: Vec<u8>,
+    _share: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Unread {
+    fn as_ref(&self) -> &[u8] {
+        &self.text
+    }
 }
 
 fn page(path: &Path, entries: &[Entry]) -> String {
@@ -135,4 +184,27 @@ fn text(name: &OsStr) -> String {
         .replace('>', "&gt;")
         .replace('"', "&quot;")
         .replace('\'', "&#39;")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Timestamp;
+
+    #[test]
+    fn unread_listings_hold_up_only_large_ones_and_only_until_they_are_dropped() {
+        let listings = Listings {
+            unread: Arc::new(Semaphore::new(1 << 20)),
+        };
+        let list = |files: usize| {
+            let entry = |_| Entry::new("file".as_ref(), EntryKind::File, 0, Timestamp::new(0, 0));
+            let entries = (0..files).map(entry).collect();
+            listings.render(Path::new(""), entries, Format::Json).ok()
+        };
+        let unread: Vec<_> = (0..100).map_while(|_| list(1000)).collect();
+        assert!((4..20).contains(&unread.len()), "{}", unread.len());
+        assert!(list(10).is_some());
+        drop(unread);
+        assert!(list(1000).is_some());
+    }
 }

@@ -15,6 +15,7 @@ use http::{HeaderName, HeaderValue, Method, Request, StatusCode, header};
 use rustix::io::Errno;
 
 use super::download::{self, Digests};
+use super::listing::Listings;
 use super::reload::Credentials;
 use super::secrets::Secrets;
 use super::upload::{self, Uploads};
@@ -29,6 +30,7 @@ pub(super) struct Site {
     credentials: Arc<Credentials>,
     pub(super) secrets: Secrets,
     pub(super) digests: Digests,
+    pub(super) listings: Listings,
     pub(super) uploads: Option<Uploads>,
 }
 
@@ -45,6 +47,7 @@ impl Site {
             credentials,
             secrets,
             digests: Digests::default(),
+            listings: Listings::default(),
             uploads,
         }
     }
@@ -251,7 +254,7 @@ pub(super) fn empty(status: StatusCode) -> Response {
     response
 }
 
-pub(super) fn content(status: StatusCode, media_type: &str, content: Vec<u8>) -> Response {
+pub(super) fn content(status: StatusCode, media_type: &str, content: Bytes) -> Response {
     let mut response = empty(status);
     set(&mut response, header::CONTENT_TYPE, media_type);
     set(&mut response, header::CONTENT_LENGTH, content.len());

@@ -173,6 +173,7 @@ fn no_listing_makes_get_write_outside_its_target() {
         "a/b",
         "nul\0",
         ".a.ebbtide-part",
+        &"long".repeat(1000),
     ];
     let mut entries: Vec<_> = names
         .iter()
