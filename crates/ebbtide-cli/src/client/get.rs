@@ -251,7 +251,13 @@ impl Get<'_> {
             );
             return Err(Error::new(Kind::Protocol, message));
         }
-        let entries = self.batch.session.list(&job.url).await?;
+        let entries = match self.batch.session.list(&job.url).await {
+            Err(error) if error.kind == Kind::NotFound && job.root.is_none() => {
+                let message = format!("{error}, or drop -r if it names a file");
+                return Err(Error::new(error.kind, message));
+            }
+            listed => listed?,
+        };
         let (root, shown, path) = (job.root.clone(), job.shown.clone(), job.path.clone());
         let surveyed = blocking(move || survey(root, &shown, &path, entries));
         let (root, entries) = self

@@ -64,6 +64,7 @@ impl Reply {
             ),
             404 | 410 => (Kind::NotFound, "check the URL"),
             405 | 501 => (Kind::Http, "to accept files, the server needs --upload"),
+            409 if self.url.is_folder() => (Kind::Http, "use another name for the folder"),
             409 => (
                 Kind::Http,
                 "use another name, or end the URL in / to upload into a folder",

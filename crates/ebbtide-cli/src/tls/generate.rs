@@ -42,15 +42,16 @@ pub(crate) fn run(args: &CertArgs) -> Result<()> {
     };
     if files::resolve(&args.cert).ok() == files::resolve(&args.key).ok() {
         write(&args.key, &(cert + &key), 0o600)?;
+        console::note(format_args!("wrote {}", args.key.display()));
     } else {
         write(&args.key, &key, 0o600)?;
         write(&args.cert, &cert, 0o644)?;
+        console::note(format_args!(
+            "wrote {} and {}",
+            args.cert.display(),
+            args.key.display()
+        ));
     }
-    console::note(format_args!(
-        "wrote {} and {}",
-        args.cert.display(),
-        args.key.display()
-    ));
     let object = json!({
         "ok": true,
         "pin": pin.to_string(),

@@ -135,7 +135,8 @@ fn serving_writes_nothing_into_the_folder_and_hides_a_key_kept_there() {
     drop(home.serve(""));
     assert_eq!(home.names("www"), ["file"]);
 
-    home.ok("cert --cert both.pem --key both.pem");
+    let made = home.run("cert --cert both.pem --key both.pem");
+    assert_eq!(made.stderr, "wrote both.pem\n");
     for (flags, trusted) in [
         ("", "home/data/ebbtide/identity.pem"),
         ("--cert both.pem", "both.pem"),

@@ -176,3 +176,19 @@ fn a_tree_goes_up_without_the_credentials_that_sent_it() {
     );
     assert_eq!(home.names("www"), ["cert.pem"]);
 }
+
+#[test]
+fn a_file_where_a_folder_should_be_has_a_remedy_that_fits() {
+    let home = Home::new();
+    home.write("www/file", "");
+    let server = home.serve_uploads();
+    let remote = format!("{} --token-file token", server.at("/file"));
+    assert_has(
+        &home.fails("not_found", &format!("get -r {remote}")),
+        "drop -r",
+    );
+    assert_has(
+        &home.fails("http", &format!("put -r www {remote}")),
+        "another name for the folder",
+    );
+}
