@@ -5,6 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, OnceLock};
 
 use base64::prelude::*;
+use ebbtide::{ClientConfig, Endpoint};
+use ebbtide_h3::{Body, ClientConnection, Config};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
 use crate::support::wire::{Client, Mock, response};
 use crate::support::{Home, assert_has};
@@ -155,4 +160,42 @@ fn a_client_certificate_is_required_on_every_carrier() {
             .send("GET /file", &[], b"")
             .is_none()
     );
+}
+
+#[tokio::test]
+async fn early_data_is_opt_in_and_needs_a_token_too() {
+    let home = Home::new();
+    home.ok("token token");
+    let bearer = format!("Bearer {}", home.text("token").trim());
+    for flag in ["", "--early-data"] {
+        let server = home.serve(&format!("--token-file token {flag}"));
+        let mut roots = RootCertStore::empty();
+        let identity = home.path("home/data/ebbtide/identity.pem");
+        roots
+            .add(CertificateDer::from_pem_file(identity).unwrap())
+            .unwrap();
+        let mut config = ClientConfig::with_root_certificates(roots.into()).unwrap();
+        config.alpn(&[ebbtide_h3::ALPN]).early_data(true);
+        let endpoint = Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap();
+        endpoint.set_default_client_config(config);
+
+        // The first connection fetches the ticket.
+        for (resumes, field, status) in [
+            (false, &*bearer, 200),
+            (true, "Bearer wrong", 401),
+            (true, &*bearer, 200),
+        ] {
+            let connecting = endpoint.connect(server.address, "localhost").unwrap();
+            let (quic, early) = match connecting.into_0rtt().await {
+                Ok(quic) => (quic, true),
+                Err(connecting) => (connecting.await.unwrap(), false),
+            };
+            assert_eq!(early, resumes && !flag.is_empty(), "{flag} {status}");
+            let client = ClientConnection::new(quic, Config::default());
+            let request = http::Request::get("https://localhost/").header("authorization", field);
+            let response = client.send(request.body(Body::empty()).unwrap()).await;
+            assert_eq!(response.unwrap().status(), status);
+            client.shutdown().await;
+        }
+    }
 }
