@@ -49,7 +49,7 @@ pub(crate) const STREAM_GAPS: usize = 64;
 pub(crate) const WINDOW_PER_GAP: u64 = 2048;
 /// Sizes of pooled receive blocks. The largest holds four packets of the largest size.
 pub(crate) const BLOCK_SIZES: [usize; 4] = [4 << 10, 16 << 10, 64 << 10, 256 << 10];
-/// From this size on, a frame is worth keeping a spare block ready for.
+/// From this size on, a frame is worth a packet of its own, and a spare block to land in.
 pub(crate) const LARGE_FRAME: usize = 4 << 10;
 /// Free blocks that an endpoint keeps of each size.
 pub(crate) const POOLED_BLOCKS: usize = 64;

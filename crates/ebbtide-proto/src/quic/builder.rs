@@ -4,6 +4,7 @@
 //! that data starts the payload, and all other frames from the back; finishing closes the gap.
 
 use crate::crypto::keys::Layout;
+use crate::limits::LARGE_FRAME;
 use crate::recovery::sent::{SentFrame, SentPackets};
 use crate::stream::{DataSink, Offer};
 use crate::wire::cursor::{Encode, Sink, Writer};
@@ -248,7 +249,9 @@ impl DataSink for StreamSink<'_, '_> {
         let allowed = match (self.strict, draft.reversed && draft.has_stream) {
             (true, _) => draft.is_empty(),
             // Only a packet's first frame lands in place, so bulk data waits to be first.
-            (false, true) => whole || offer.copied_anyway,
+            (false, true) => {
+                (whole || offer.copied_anyway) && offer.len.min(room as u64) < LARGE_FRAME as u64
+            }
             (false, false) => true,
         };
         (allowed && (whole || room >= MIN_PIECE)).then_some(room)
