@@ -12,6 +12,9 @@ use crate::{Side, Version};
 /// A TLS traffic secret, wiped when dropped.
 pub(crate) type Secret = Zeroizing<Vec<u8>>;
 
+const LABEL_PREFIX: &[u8] = b"tls13 ";
+pub(super) const MAX_LABEL_LEN: usize = u8::MAX as usize - LABEL_PREFIX.len();
+
 /// Everything besides a secret that decides a key.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Suite {
@@ -47,25 +50,26 @@ impl Suite {
     }
 
     fn expand(&self, secret: &[u8], label: &[u8], out: &mut [u8]) {
-        let hash = match self.cipher {
-            Cipher::Aes256 => hkdf::HKDF_SHA384,
-            Cipher::Aes128 | Cipher::ChaCha20 => hkdf::HKDF_SHA256,
-        };
         let prefix: &[u8] = if self.version == Version::V2 {
             b"quicv2 "
         } else {
             b"quic "
         };
-        expand_label(
-            &hkdf::Prk::new_less_safe(hash, secret),
-            [prefix, label],
-            out,
-        );
+        let secret = hkdf::Prk::new_less_safe(hash_of(self.cipher), secret);
+        expand_label(&secret, [prefix, label], b"", out);
     }
 }
 
-/// HKDF-Expand-Label with an empty context (RFC 8446 §7.1).
-fn expand_label(secret: &hkdf::Prk, label: [&[u8]; 2], out: &mut [u8]) {
+/// The hash of a cipher's TLS suite.
+pub(super) fn hash_of(cipher: Cipher) -> hkdf::Algorithm {
+    match cipher {
+        Cipher::Aes256 => hkdf::HKDF_SHA384,
+        Cipher::Aes128 | Cipher::ChaCha20 => hkdf::HKDF_SHA256,
+    }
+}
+
+/// HKDF-Expand-Label (RFC 8446 §7.1), for a label in two parts.
+pub(super) fn expand_label(secret: &hkdf::Prk, label: [&[u8]; 2], context: &[u8], out: &mut [u8]) {
     struct Len(usize);
     impl hkdf::KeyType for Len {
         fn len(&self) -> usize {
@@ -73,17 +77,21 @@ fn expand_label(secret: &hkdf::Prk, label: [&[u8]; 2], out: &mut [u8]) {
         }
     }
 
-    const PREFIX: &[u8] = b"tls13 ";
-    let lengths = [
-        0,
-        out.len() as u8,
-        (PREFIX.len() + label[0].len() + label[1].len()) as u8,
+    let [high, low] = (out.len() as u16).to_be_bytes();
+    let label_len = LABEL_PREFIX.len() + label[0].len() + label[1].len();
+    let (lengths, context_len) = ([high, low, label_len as u8], [context.len() as u8]);
+    let info = [
+        &lengths,
+        LABEL_PREFIX,
+        label[0],
+        label[1],
+        &context_len,
+        context,
     ];
-    let info = [&lengths, PREFIX, label[0], label[1], &[0]];
     let expanded = secret
         .expand(&info, Len(out.len()))
         .and_then(|okm| okm.fill(out));
-    expanded.expect("keys are far shorter than HKDF's limit");
+    expanded.expect("the output is within HKDF's limit");
 }
 
 /// The keys of one direction at one level.
@@ -110,7 +118,7 @@ impl Keys {
             b"server"
         };
         let mut secret = [0; 32];
-        expand_label(&common, [label, b" in"], &mut secret);
+        expand_label(&common, [label, b" in"], b"", &mut secret);
         let suite = Suite {
             version,
             cipher: Cipher::Aes128,

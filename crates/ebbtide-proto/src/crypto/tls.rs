@@ -8,8 +8,9 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{AlertDescription, CipherSuite, HandshakeKind, KeyLog, NamedGroup, quic};
 
 use super::aead::{Cipher, CryptoBackend};
+use super::exporter::Exporter;
 use super::key_update::OneRttKeys;
-use super::keys::{Keys, Secret, Suite};
+use super::keys::{Keys, MAX_LABEL_LEN, Secret, Suite};
 use super::resumption::{Labelled, SessionCache, TicketExchange, label};
 use crate::error::{Code, ExportError, TransportError};
 use crate::wire::header::Space;
@@ -42,10 +43,23 @@ pub(crate) enum NewKeys {
     OneRtt(Box<OneRttKeys>),
 }
 
-pub(crate) struct Tls {
+pub(crate) enum Tls {
+    Running(Box<Session>),
+    /// After the handshake, TLS has nothing more to send or take for a QUIC server, which then keeps
+    /// only the results. A client waits for tickets.
+    Concluded(Box<Conclusion>),
+}
+
+pub(crate) struct Session {
     session: quic::Connection,
     secrets: Arc<Secrets>,
     tickets: Option<Arc<TicketExchange>>,
+}
+
+pub(crate) struct Conclusion {
+    info: HandshakeInfo,
+    peer_identity: Option<Vec<CertificateDer<'static>>>,
+    exporter: Exporter,
 }
 
 impl Tls {
@@ -67,11 +81,11 @@ impl Tls {
         config.resumption = Resumption::store(tickets.clone());
         let session =
             quic::ClientConnection::new(config.into(), quic::Version::V1, name, params.to_bytes())?;
-        Ok(Self {
+        Ok(Self::Running(Box::new(Session {
             session: session.into(),
             secrets,
             tickets: Some(tickets),
-        })
+        })))
     }
 
     /// The client opened in `original`, and the connection goes on in `negotiated`.
@@ -102,15 +116,133 @@ impl Tls {
             // Early data would be in a version whose streams are numbered differently.
             session.reject_early_data();
         }
-        Ok(Self {
+        Ok(Self::Running(Box::new(Session {
             session: session.into(),
             secrets,
             tickets: None,
-        })
+        })))
     }
 
     /// Takes one whole handshake message.
     pub(crate) fn read(&mut self, space: Space, message: &[u8]) -> Result<(), TransportError> {
+        match self {
+            Self::Running(running) => running.read(space, message),
+            // RFC 9001 §4.4, §6
+            Self::Concluded(_) => Err(Code::from_alert(AlertDescription::UnexpectedMessage)
+                .because("a TLS message after the handshake")),
+        }
+    }
+
+    /// Appends what TLS has to send at the current level. Call it until it yields nothing.
+    pub(crate) fn write(
+        &mut self,
+        out: &mut Vec<u8>,
+        version: Version,
+        backend: CryptoBackend,
+    ) -> Result<Option<NewKeys>, TransportError> {
+        let Self::Running(running) = self else {
+            return Ok(None);
+        };
+        let before = out.len();
+        let Some(change) = running.session.write_hs(out) else {
+            if out.len() == before
+                && let Some(conclusion) = running.conclude()
+            {
+                *self = Self::Concluded(conclusion.into());
+            }
+            return Ok(None);
+        };
+        let keys = running.new_keys(&change, version, backend).ok_or_else(|| {
+            Code::from_alert(AlertDescription::HandshakeFailure).because("unsupported cipher suite")
+        })?;
+        Ok(Some(keys))
+    }
+
+    /// The 0-RTT keys, once. rustls logs their secret even when it refuses early data.
+    pub(crate) fn take_early_keys(&self, version: Version, backend: CryptoBackend) -> Option<Keys> {
+        let running = self.running()?;
+        let secret = running.secrets.take(CLIENT_EARLY)?;
+        running.session.zero_rtt_keys()?;
+        let suite = Suite {
+            version,
+            cipher: running.cipher()?,
+            backend,
+        };
+        Some(suite.keys(&secret))
+    }
+
+    pub(crate) fn take_ticket(&self) -> Option<Tls13ClientSessionValue> {
+        lock(&self.running()?.tickets.as_ref()?.received).take()
+    }
+
+    pub(crate) fn is_handshaking(&self) -> bool {
+        self.running()
+            .is_some_and(|running| running.session.is_handshaking())
+    }
+
+    /// Whether the server took our early data. False on a server.
+    pub(crate) fn early_data_accepted(&self) -> bool {
+        let session = self.running().map(|running| &running.session);
+        matches!(session, Some(quic::Connection::Client(c)) if c.is_early_data_accepted())
+    }
+
+    /// For a client. A server reads them from the ClientHello before TLS starts.
+    pub(crate) fn peer_params(&self) -> Option<&[u8]> {
+        self.running()?.session.quic_transport_parameters()
+    }
+
+    pub(crate) fn alpn(&self) -> Option<&[u8]> {
+        match self {
+            Self::Running(running) => running.session.alpn_protocol(),
+            Self::Concluded(conclusion) => conclusion.info.alpn.as_deref(),
+        }
+    }
+
+    pub(crate) fn peer_identity(&self) -> Option<&[CertificateDer<'static>]> {
+        match self {
+            Self::Running(running) => running.session.peer_certificates(),
+            Self::Concluded(conclusion) => conclusion.peer_identity.as_deref(),
+        }
+    }
+
+    pub(crate) fn info(&self, early_data_accepted: bool, retried: bool) -> Option<HandshakeInfo> {
+        let info = match self {
+            Self::Running(running) => running.info()?,
+            Self::Concluded(conclusion) => conclusion.info.clone(),
+        };
+        Some(HandshakeInfo {
+            early_data_accepted,
+            retried,
+            ..info
+        })
+    }
+
+    pub(crate) fn export(
+        &self,
+        out: &mut [u8],
+        label: &[u8],
+        context: &[u8],
+    ) -> Result<(), ExportError> {
+        match self {
+            Self::Concluded(conclusion) => conclusion.exporter.export(out, label, context),
+            Self::Running(running) if label.len() <= MAX_LABEL_LEN => (running.session)
+                .export_keying_material(out, label, Some(context))
+                .map(drop)
+                .map_err(|_| ExportError),
+            Self::Running(_) => Err(ExportError),
+        }
+    }
+
+    fn running(&self) -> Option<&Session> {
+        match self {
+            Self::Running(running) => Some(running),
+            Self::Concluded(_) => None,
+        }
+    }
+}
+
+impl Session {
+    fn read(&mut self, space: Space, message: &[u8]) -> Result<(), TransportError> {
         const CERTIFICATE_REQUEST: u8 = 13;
         let level = match space {
             Space::Initial => quic::Space::Initial,
@@ -134,22 +266,6 @@ impl Tls {
                 let code = alert.map_or(Code::PROTOCOL_VIOLATION, Code::from_alert);
                 code.because(error.to_string()).caused_by(error)
             })
-    }
-
-    /// Appends what TLS has to send at the current level.
-    pub(crate) fn write(
-        &mut self,
-        out: &mut Vec<u8>,
-        version: Version,
-        backend: CryptoBackend,
-    ) -> Result<Option<NewKeys>, TransportError> {
-        let Some(change) = self.session.write_hs(out) else {
-            return Ok(None);
-        };
-        let keys = self.new_keys(&change, version, backend).ok_or_else(|| {
-            Code::from_alert(AlertDescription::HandshakeFailure).because("unsupported cipher suite")
-        })?;
-        Ok(Some(keys))
     }
 
     fn new_keys(
@@ -182,48 +298,10 @@ impl Tls {
         })
     }
 
-    /// The 0-RTT keys, once. rustls logs their secret even when it refuses early data.
-    pub(crate) fn take_early_keys(&self, version: Version, backend: CryptoBackend) -> Option<Keys> {
-        let secret = self.secrets.take(CLIENT_EARLY)?;
-        self.session.zero_rtt_keys()?;
-        Some(
-            Suite {
-                version,
-                cipher: self.cipher()?,
-                backend,
-            }
-            .keys(&secret),
-        )
-    }
-
-    pub(crate) fn take_ticket(&self) -> Option<Tls13ClientSessionValue> {
-        lock(&self.tickets.as_ref()?.received).take()
-    }
-
-    pub(crate) fn is_handshaking(&self) -> bool {
-        self.session.is_handshaking()
-    }
-
-    /// Whether the server took our early data. False on a server.
-    pub(crate) fn early_data_accepted(&self) -> bool {
-        matches!(&self.session, quic::Connection::Client(c) if c.is_early_data_accepted())
-    }
-
-    pub(crate) fn peer_params(&self) -> Option<&[u8]> {
-        self.session.quic_transport_parameters()
-    }
-
-    pub(crate) fn alpn(&self) -> Option<&[u8]> {
-        self.session.alpn_protocol()
-    }
-
-    pub(crate) fn peer_identity(&self) -> Option<&[CertificateDer<'static>]> {
-        self.session.peer_certificates()
-    }
-
-    pub(crate) fn info(&self, early_data_accepted: bool, retried: bool) -> Option<HandshakeInfo> {
+    /// What TLS knows of the handshake.
+    fn info(&self) -> Option<HandshakeInfo> {
         Some(HandshakeInfo {
-            alpn: self.alpn().map(<[u8]>::to_vec),
+            alpn: self.session.alpn_protocol().map(<[u8]>::to_vec),
             server_name: match &self.session {
                 quic::Connection::Server(server) => server.server_name().map(str::to_owned),
                 quic::Connection::Client(_) => None,
@@ -234,24 +312,22 @@ impl Tls {
                 .negotiated_key_exchange_group()
                 .map(|group| group.name()),
             resumed: self.session.handshake_kind() == Some(HandshakeKind::Resumed),
-            early_data_accepted,
-            retried,
+            early_data_accepted: false,
+            retried: false,
         })
     }
 
-    pub(crate) fn export(
-        &self,
-        out: &mut [u8],
-        label: &[u8],
-        context: &[u8],
-    ) -> Result<(), ExportError> {
-        match self
-            .session
-            .export_keying_material(out, label, Some(context))
-        {
-            Ok(_) => Ok(()),
-            Err(_) => Err(ExportError),
+    /// The results, if this is a server whose handshake is over.
+    fn conclude(&self) -> Option<Conclusion> {
+        if self.side() == Side::Client || self.session.is_handshaking() {
+            return None;
         }
+        let info = self.info()?;
+        Some(Conclusion {
+            exporter: Exporter::new(info.cipher, self.secrets.take(EXPORTER)?),
+            peer_identity: self.session.peer_certificates().map(<[_]>::to_vec),
+            info,
+        })
     }
 
     fn cipher(&self) -> Option<Cipher> {
@@ -276,16 +352,18 @@ fn cipher_of(suite: CipherSuite) -> Option<Cipher> {
 }
 
 /// The secrets that we keep, with each server's right after its client's.
-const LABELS: [&str; 5] = [
+const LABELS: [&str; 6] = [
     "CLIENT_EARLY_TRAFFIC_SECRET",
     "CLIENT_HANDSHAKE_TRAFFIC_SECRET",
     "SERVER_HANDSHAKE_TRAFFIC_SECRET",
     "CLIENT_TRAFFIC_SECRET_0",
     "SERVER_TRAFFIC_SECRET_0",
+    "EXPORTER_SECRET",
 ];
 const CLIENT_EARLY: usize = 0;
 const CLIENT_HANDSHAKE: usize = 1;
 const CLIENT_TRAFFIC: usize = 3;
+const EXPORTER: usize = 5;
 
 /// Catches one connection's secrets, and passes them on to the user's own key log.
 struct Secrets {
