@@ -1,5 +1,6 @@
 //! The tokio API, over real loopback sockets.
 
+mod allocations;
 mod cancellation;
 mod closing;
 mod datagrams;
