@@ -4,6 +4,7 @@ mod conditions;
 mod download;
 pub(crate) mod host;
 mod listing;
+mod places;
 mod reload;
 mod secrets;
 mod site;

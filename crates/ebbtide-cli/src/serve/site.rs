@@ -11,7 +11,7 @@ use bytes::Bytes;
 use cap_std::fs::Dir;
 use futures_util::future::BoxFuture;
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Method, Request, StatusCode, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, header};
 use rustix::io::Errno;
 
 use super::download::{self, Digests};
@@ -80,9 +80,7 @@ impl Site {
     }
 
     async fn route(self: &Arc<Self>, head: &Parts, body: Body) -> Result<Response, Refusal> {
-        let token =
-            field(&head.headers, &header::AUTHORIZATION).and_then(token::from_authorization);
-        if !self.credentials.admits(token.as_deref()) {
+        if !self.admits(&head.headers) {
             return Err(Refusal::new(
                 StatusCode::UNAUTHORIZED,
                 "this server needs a valid token",
@@ -116,6 +114,11 @@ impl Site {
                 "this server only serves files",
             )),
         }
+    }
+
+    pub(super) fn admits(&self, headers: &HeaderMap) -> bool {
+        let token = field(headers, &header::AUTHORIZATION).and_then(token::from_authorization);
+        self.credentials.admits(token.as_deref())
     }
 
     fn explain(&self, refusal: Refusal) -> Response {

@@ -11,13 +11,14 @@ use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_service::Service as _;
 
+use super::places::{Place, Places};
 use super::site::{Response, Service, set};
 use crate::protocol::BoxError;
 use crate::{console, limits};
@@ -27,7 +28,7 @@ pub(super) struct Server {
     tls: TlsAcceptor,
     service: Service,
     draining: CancellationToken,
-    room: Arc<Semaphore>,
+    places: Arc<Places>,
 }
 
 impl Server {
@@ -37,12 +38,11 @@ impl Server {
         draining: CancellationToken,
     ) -> Self {
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
-        let room = Arc::new(Semaphore::new(limits::TCP_CONNECTIONS));
         Self {
             tls: Arc::new(tls).into(),
             service,
             draining,
-            room,
+            places: Places::new(limits::TCP_CONNECTIONS),
         }
     }
 
@@ -57,23 +57,28 @@ impl Server {
     }
 
     async fn accept(&self, listener: TcpListener, connections: &TaskTracker) {
-        while let Ok(place) = self.room.clone().acquire_owned().await {
+        loop {
             let Ok((stream, peer)) = listener.accept().await else {
                 // Out of descriptors, most likely; trying at once would spin.
                 sleep(limits::MIN_BACKOFF).await;
                 continue;
             };
-            let server = self.clone();
+            let (server, place) = (self.clone(), Arc::new(self.places.take().await));
             connections.spawn(async move {
-                if let Err(error) = server.converse(stream, peer).await {
+                let conversation = server.converse(stream, peer, place.clone());
+                if let Some(Err(error)) = place.eviction.run_until_cancelled(conversation).await {
                     console::detail(format_args!("{peer} {error}"));
                 }
-                drop(place);
             });
         }
     }
 
-    async fn converse(&self, stream: TcpStream, peer: SocketAddr) -> Result<(), BoxError> {
+    async fn converse(
+        &self,
+        stream: TcpStream,
+        peer: SocketAddr,
+        place: Arc<Place>,
+    ) -> Result<(), BoxError> {
         stream.set_nodelay(true)?;
         // A client that stops reading for good must not keep its place.
         #[cfg(target_os = "linux")]
@@ -92,6 +97,7 @@ impl Server {
             peer,
             port,
             requested,
+            place,
         };
         if is_http2 {
             let connection = http2::Builder::new(TokioExecutor::new())
@@ -143,6 +149,7 @@ struct Handler {
     peer: SocketAddr,
     port: u16,
     requested: watch::Sender<bool>,
+    place: Arc<Place>,
 }
 
 impl hyper::service::Service<Request<Incoming>> for Handler {
@@ -153,6 +160,9 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
     fn call(&self, mut request: Request<Incoming>) -> Self::Future {
         self.requested.send_replace(true);
         request.extensions_mut().insert(self.peer);
+        if self.service.0.admits(request.headers()) {
+            self.place.keep();
+        }
         let (response, port) = (self.service.clone().call(request), self.port);
         Box::pin(async move {
             let mut response = response.await?;
