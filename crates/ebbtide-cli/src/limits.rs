@@ -50,10 +50,15 @@ pub(crate) const LARGE_FILE: u64 = 4 * MIB as u64;
 pub(crate) const LISTING_WEIGHT: u64 = 256 * KIB as u64;
 /// Room for the listing of a folder with a million entries.
 pub(crate) const LISTING_BYTES: usize = 128 * MIB;
+/// Larger listings are fetched one at a time.
+pub(crate) const SHARED_LISTING_BYTES: usize = 2 * MIB;
 /// Stops a server that invents folders inside folders without end.
 pub(crate) const TREE_DEPTH: usize = 256;
 /// Stops a server that invents entries without end, since each is remembered for the report.
-pub(crate) const TREE_ENTRIES: usize = 10_000_000;
+/// It is room for about two million ordinary ones.
+pub(crate) const TREE_BYTES: usize = 1024 * MIB;
+/// What remembering an entry costs, besides the copies of its path.
+pub(crate) const ENTRY_BYTES: usize = 256;
 /// HTTP/1.1 carries one request at a time; browsers open this many connections.
 pub(crate) const HTTP1_CONNECTIONS: usize = 6;
 /// What is read of an error response, for the reason in it.
@@ -98,7 +103,7 @@ pub(crate) const REQUESTS_PER_CONNECTION: u32 = 1024;
 /// A listing stays in memory until its client has read it. Beyond this many bytes in all, those
 /// above [`LEAN_READ_CHUNK`] are refused for the time being.
 pub(crate) const UNREAD_LISTING_BYTES: usize = 256 * MIB;
-/// Open TCP connections; later ones wait in the kernel's queue.
+/// Open TCP connections. Later ones displace those that have shown no credentials, or else wait.
 pub(crate) const TCP_CONNECTIONS: usize = 1024;
 /// The kernel's queue of TCP connections.
 pub(crate) const TCP_BACKLOG: i32 = 1024;

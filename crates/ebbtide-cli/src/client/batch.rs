@@ -1,6 +1,6 @@
 //! Runs many transfers at once within a budget, and keeps the record of how each ended.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -46,6 +46,9 @@ struct Record {
 
 pub(super) trait Job: Sized {
     fn load(&self) -> Load;
+
+    /// The names that the report has for it, if it copies anything.
+    fn names(&self) -> Option<(&Url, &Path)>;
 }
 
 /// How much of the budget a job takes while it runs.
@@ -59,10 +62,10 @@ pub(super) struct Batch {
     pub(super) session: Session,
     pub(super) replace: Replace,
     records: RefCell<Vec<Record>>,
-    /// Entries of trees met so far, copied or not.
+    /// The memory that the entries of trees met so far take, copied or not.
     found: Cell<usize>,
-    /// A failure has shown that the jobs still waiting would fail too.
-    halted: Cell<bool>,
+    /// A failure that shows that the jobs still waiting would fail too.
+    halted: OnceCell<Error>,
     /// What the smallest file counts, which sets how many are open at once.
     least_weight: u64,
 }
@@ -76,7 +79,7 @@ impl Batch {
             replace: Replace::if_forced(force),
             records: RefCell::default(),
             found: Cell::new(0),
-            halted: Cell::new(false),
+            halted: OnceCell::new(),
             least_weight: limits::BYTES_IN_FLIGHT / files,
         })
     }
@@ -92,7 +95,7 @@ impl Batch {
             (VecDeque::from(jobs), FuturesUnordered::new(), 0);
         loop {
             while load < limits::BYTES_IN_FLIGHT
-                && !self.halted.get()
+                && self.halted.get().is_none()
                 && let Some(job) = waiting.pop_front()
             {
                 let weight = self.least_weight.max(match job.load() {
@@ -103,14 +106,16 @@ impl Batch {
                 running.push(async move { (work(job).await, weight) });
             }
             let Some((further, weight)) = running.next().await else {
+                if let Some(cause) = self.halted.get() {
+                    for (url, path) in waiting.iter().filter_map(J::names) {
+                        self.record(url, path, 0, Err(cause.clone()));
+                    }
+                }
                 return Ok(());
             };
             load -= weight;
-            if self.found.get() > limits::TREE_ENTRIES {
-                let message = format!(
-                    "the tree has over {} entries; copy it in parts",
-                    limits::TREE_ENTRIES
-                );
+            if self.found.get() > limits::TREE_BYTES {
+                let message = "the tree has too many entries to keep track of; copy it in parts";
                 return Err(Error::new(Kind::Protocol, message));
             }
             for job in further {
@@ -131,7 +136,12 @@ impl Batch {
         original: &Entry,
         copy: Option<&Entry>,
     ) -> bool {
-        self.found.set(self.found.get() + 1);
+        // A job keeps its path in the URL, as shown, and below its root, and its record twice more.
+        let cost = limits::ENTRY_BYTES + 5 * path.as_os_str().len();
+        self.found.set(self.found.get().saturating_add(cost));
+        if self.found.get() > limits::TREE_BYTES {
+            return false;
+        }
         let outcome = match (original.kind, copy) {
             // It could lead back up the tree, and so never end.
             (EntryKind::Folder, _) if original.link => {
@@ -166,8 +176,9 @@ impl Batch {
             Ok(status) => *status,
             Err(error) if error.kind == Kind::Exists => Status::Differs,
             Err(error) => {
-                self.halted
-                    .set(self.halted.get() || matches!(error.kind, Kind::DiskFull | Kind::Timeout));
+                if matches!(error.kind, Kind::DiskFull | Kind::Timeout) {
+                    self.halted.get_or_init(|| error.clone());
+                }
                 Status::Failed
             }
         };
@@ -313,10 +324,23 @@ mod tests {
     use crate::args::{Cli, Command};
     use crate::protocol::Timestamp;
 
-    impl Job for () {
+    impl Job for &Url {
         fn load(&self) -> Load {
-            Load::Folder
+            Load::File(None)
         }
+
+        fn names(&self) -> Option<(&Url, &Path)> {
+            Some((self, Path::new("job")))
+        }
+    }
+
+    fn batch() -> (Batch, Url) {
+        let cli = Cli::parse_from(["ebbtide", "get", "localhost/", "--insecure"]);
+        let Command::Get(mut args) = cli.command else {
+            panic!("another command");
+        };
+        let batch = Batch::new(&args.client, &args.common, false).unwrap();
+        (batch, args.urls.remove(0))
     }
 
     fn attempts_allowed(offset: impl Fn(u64) -> u64) -> usize {
@@ -334,20 +358,34 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn entries_that_need_no_copy_count_toward_the_size_of_a_tree() {
-        let cli = Cli::parse_from(["ebbtide", "get", "localhost/", "--insecure"]);
-        let Command::Get(args) = cli.command else {
-            panic!("another command");
-        };
-        let batch = Batch::new(&args.client, &args.common, false).unwrap();
-        let entry = Entry::new("same".as_ref(), EntryKind::File, 0, Timestamp::new(0, 0));
-        let list = async |()| {
-            assert!(!batch.needs_copy(&args.urls[0], Path::new("same"), &entry, Some(&entry)));
+    async fn files_that_a_full_disk_keeps_from_starting_are_reported() {
+        let (batch, url) = batch();
+        let started = Cell::new(0);
+        let fail = async |url| {
+            started.set(started.get() + 1);
+            let full = Error::new(Kind::DiskFull, "the disk is full");
+            batch.record(url, Path::new("job"), 0, Err(full));
             Vec::new()
         };
-        batch.found.set(limits::TREE_ENTRIES - 1);
-        batch.run(vec![()], &list).await.unwrap();
-        let refusal = batch.run(vec![()], &list).await.unwrap_err();
+        batch.run(vec![&url; 100], fail).await.unwrap();
+        let records = batch.records.take();
+        assert!(started.get() < 100 && records.len() == 100);
+        assert_eq!(verdict(&records).unwrap().message, "the disk is full");
+    }
+
+    #[tokio::test]
+    async fn entries_that_need_no_copy_count_toward_the_size_of_a_tree() {
+        let (batch, url) = batch();
+        let entry = Entry::new("same".as_ref(), EntryKind::File, 0, Timestamp::new(0, 0));
+        let list = async |url| {
+            assert!(!batch.needs_copy(url, Path::new("same"), &entry, Some(&entry)));
+            Vec::new()
+        };
+        batch
+            .found
+            .set(limits::TREE_BYTES - 3 * limits::ENTRY_BYTES / 2);
+        batch.run(vec![&url], &list).await.unwrap();
+        let refusal = batch.run(vec![&url], &list).await.unwrap_err();
         assert_eq!(refusal.kind, Kind::Protocol);
     }
 }

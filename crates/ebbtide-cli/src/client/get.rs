@@ -153,6 +153,14 @@ impl Job for Step {
             Self::File(job) => Load::File(job.size),
         }
     }
+
+    fn names(&self) -> Option<(&Url, &Path)> {
+        match self {
+            Self::Folder(FolderJob { url, shown, .. }) | Self::File(FileJob { url, shown, .. }) => {
+                Some((url, shown))
+            }
+        }
+    }
 }
 
 struct FolderJob {

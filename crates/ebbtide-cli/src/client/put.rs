@@ -102,6 +102,10 @@ impl Job for Step {
             Work::FolderTime(_) => Load::File(Some(0)),
         }
     }
+
+    fn names(&self) -> Option<(&Url, &Path)> {
+        (!matches!(self.work, Work::FolderTime(_))).then_some((&self.url, &self.shown))
+    }
 }
 
 struct Put<'a> {

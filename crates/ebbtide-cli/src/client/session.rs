@@ -34,6 +34,8 @@ pub(super) struct Session {
     retired: RefCell<Usage>,
     /// The latest failure, which explains a stall.
     trouble: RefCell<Option<Error>>,
+    /// Held while a large listing is in memory.
+    large_listing: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -60,6 +62,7 @@ impl Session {
             peers: RefCell::default(),
             retired: RefCell::default(),
             trouble: RefCell::default(),
+            large_listing: Mutex::default(),
         })
     }
 
@@ -172,33 +175,17 @@ impl Session {
     /// A folder's entries, each with a name that is safe to join to a path.
     pub(super) async fn list(&self, url: &Url) -> Result<Vec<Entry>> {
         let unusable = |what: &str| Error::new(Kind::Protocol, format!("{url} {what}"));
-        let json = self.persist(async || {
-            let accept = HeaderValue::from_static("application/json");
-            let mut reply = self
-                .fetch(
-                    Method::GET,
-                    url,
-                    HeaderMap::from_iter([(header::ACCEPT, accept)]),
-                )
-                .await?;
-            if !reply.status.is_success() {
-                return Err(reply.refusal().await);
-            }
-            let mut json = Vec::new();
-            while let Some(chunk) = reply
-                .chunk()
-                .await?
-                .filter(|_| reply.has_media_type("application/json"))
-            {
-                if json.len() + chunk.len() > limits::LISTING_BYTES {
-                    return Err(unusable("has too large a listing; split the folder").into());
-                }
-                json.extend_from_slice(&chunk);
-                self.progress.touch();
-            }
-            Ok(json)
-        });
-        let listing: Listing = serde_json::from_slice(&json.await?).map_err(|_| {
+        let mut json = self
+            .listing_within(url, limits::SHARED_LISTING_BYTES)
+            .await?;
+        let _turn;
+        if json.is_none() {
+            // Asking again, rather than pausing, leaves no unread data to clog the connection.
+            _turn = self.large_listing.lock().await;
+            json = self.listing_within(url, limits::LISTING_BYTES).await?;
+        }
+        let json = json.ok_or_else(|| unusable("has too large a listing; split the folder"))?;
+        let listing: Listing = serde_json::from_slice(&json).map_err(|_| {
             unusable("gives no folder listing; -r needs a folder on `ebbtide serve`")
         })?;
         if listing.version != LISTING_VERSION {
@@ -216,6 +203,32 @@ impl Session {
             ))),
             None => Ok(listing.entries),
         }
+    }
+
+    /// `None` if the listing has more than `limit` bytes.
+    async fn listing_within(&self, url: &Url, limit: usize) -> Result<Option<Vec<u8>>> {
+        let json = self.persist(async || {
+            let accept = HeaderValue::from_static("application/json");
+            let headers = HeaderMap::from_iter([(header::ACCEPT, accept)]);
+            let mut reply = self.fetch(Method::GET, url, headers).await?;
+            if !reply.status.is_success() {
+                return Err(reply.refusal().await);
+            }
+            let mut json = Vec::new();
+            while let Some(chunk) = reply
+                .chunk()
+                .await?
+                .filter(|_| reply.has_media_type("application/json"))
+            {
+                if json.len() + chunk.len() > limit {
+                    return Ok(None);
+                }
+                json.extend_from_slice(&chunk);
+                self.progress.touch();
+            }
+            Ok(Some(json))
+        });
+        json.await
     }
 
     pub(super) fn usage(&self) -> Usage {
