@@ -23,6 +23,7 @@ mod qlog;
 mod quic;
 mod range_set;
 mod recovery;
+pub mod scheduler;
 mod stats;
 mod stream;
 mod version;
@@ -40,6 +41,7 @@ pub use self::error::{
 pub use self::event::Event;
 pub use self::path::ecn::Ecn;
 pub use self::path::route::Addresses;
+pub use self::path::status::{PathClosure, PathHealth, PathId, PathStatus};
 pub use self::quic::connection::Connection;
 pub use self::quic::datagram::{SendDatagramError, WhenFull};
 pub use self::quic::endpoint::{ConnectionHandle, Endpoint, Routed};

@@ -4,6 +4,7 @@ use std::fmt;
 
 use aws_lc_rs::aead as aws;
 
+use crate::PathId;
 use crate::wire::header::TAG_LEN;
 
 /// The AEAD of a TLS 1.3 cipher suite.
@@ -98,6 +99,18 @@ impl fmt::Display for CryptoBackend {
     }
 }
 
+/// What makes a packet's nonce unique: its path and its number (RFC 10069 §2.4).
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Serial(pub(crate) PathId, pub(crate) u64);
+
+impl From<u64> for Serial {
+    /// On the initial path, the nonce is that of RFC 9001 §5.3.
+    #[inline]
+    fn from(number: u64) -> Self {
+        Self(PathId::INITIAL, number)
+    }
+}
+
 /// Protects the packets of one direction.
 pub(crate) struct PacketKey {
     aead: Aead,
@@ -127,10 +140,12 @@ impl PacketKey {
         Self { aead, iv }
     }
 
-    /// RFC 9001 §5.3.
     #[inline]
-    fn nonce(&self, number: u64) -> [u8; 12] {
+    fn nonce(&self, number: impl Into<Serial>) -> [u8; 12] {
+        let Serial(path, number) = number.into();
         let mut nonce = self.iv;
+        let high = nonce.first_chunk_mut().expect("four of twelve bytes");
+        *high = (u32::from_be_bytes(*high) ^ path.0).to_be_bytes();
         let low = nonce.last_chunk_mut().expect("eight of twelve bytes");
         *low = (u64::from_be_bytes(*low) ^ number).to_be_bytes();
         nonce
@@ -138,7 +153,7 @@ impl PacketKey {
 
     /// Encrypts `packet` after its header, and fills its last bytes with the tag.
     #[inline]
-    pub(crate) fn seal(&self, number: u64, packet: &mut [u8], header_len: usize) {
+    pub(crate) fn seal(&self, number: impl Into<Serial>, packet: &mut [u8], header_len: usize) {
         const SHORT: &str = "a packet is within the cipher's length limit";
         let (header, body) = packet.split_at_mut(header_len);
         let (payload, tag) = body
@@ -164,7 +179,12 @@ impl PacketKey {
     /// Decrypts `body`, a payload and its tag. A failure wipes the payload but not the tag.
     #[inline]
     #[must_use]
-    pub(crate) fn open_in_place(&self, number: u64, header: &[u8], body: &mut [u8]) -> bool {
+    pub(crate) fn open_in_place(
+        &self,
+        number: impl Into<Serial>,
+        header: &[u8],
+        body: &mut [u8],
+    ) -> bool {
         let nonce = self.nonce(number);
         match &self.aead {
             Aead::AwsLc(key) => {
@@ -199,11 +219,31 @@ impl OutOfPlace<'_> {
     /// Decrypts `body` into `out`, which is as long as the payload. A failure wipes all of `out`.
     #[inline]
     #[must_use]
-    pub(crate) fn open(&self, number: u64, header: &[u8], body: &[u8], out: &mut [u8]) -> bool {
+    pub(crate) fn open(
+        &self,
+        number: impl Into<Serial>,
+        header: &[u8],
+        body: &[u8],
+        out: &mut [u8],
+    ) -> bool {
         let (payload, tag) = body.split_at(out.len());
         let nonce = aws::Nonce::assume_unique_for_key(self.key.nonce(number));
         self.aead
             .open_separate_gather(nonce, aws::Aad::from(header), payload, tag, out)
             .is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nonce_holds_the_path_as_in_the_rfcs_example() {
+        let bytes = |text| <[u8; 12]>::try_from(hex::decode(text).unwrap()).unwrap();
+        let iv = bytes("6b26114b9cba2b63a9e8dd4f");
+        let key = PacketKey::new(Cipher::Aes128, CryptoBackend::AwsLc, &[0; 16], iv);
+        let nonce = key.nonce(Serial(PathId(3), 54321));
+        assert_eq!(nonce, bytes("6b2611489cba2b63a9e8097e"));
     }
 }

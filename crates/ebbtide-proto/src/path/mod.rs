@@ -19,6 +19,7 @@ pub(crate) mod ids;
 pub(crate) mod link;
 pub(crate) mod mtu;
 pub(crate) mod route;
+pub(crate) mod status;
 
 /// Picks out one of a path's routes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -4,7 +4,7 @@
 //! a [`Vacancy`]. Where the data belongs is only ever a hint: the authenticated frame decides, and
 //! a packet that landed in the wrong place is moved back and handled like any other.
 
-use crate::crypto::aead::PacketKey;
+use crate::crypto::aead::{PacketKey, Serial};
 use crate::stream::{Arrival, StreamId, Streams, Vacancy};
 use crate::wire::frame::{Chunk, Frame, Frames, sole_stream_frame};
 use crate::wire::header::TAG_LEN;
@@ -73,7 +73,7 @@ pub(crate) struct Forged;
 /// A packet with its header protection removed.
 pub(crate) struct Sealed<'a> {
     pub(crate) key: &'a PacketKey,
-    pub(crate) number: u64,
+    pub(crate) number: Serial,
     pub(crate) header: &'a [u8],
     /// The payload and its tag.
     pub(crate) body: &'a mut [u8],

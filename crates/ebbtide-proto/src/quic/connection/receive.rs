@@ -333,7 +333,7 @@ impl Connection {
         let landed = match landing::open(
             Sealed {
                 key,
-                number,
+                number: number.into(),
                 header,
                 body,
             },

@@ -1,0 +1,81 @@
+//! The schedulers that [`Policy`](super::Policy) names.
+
+use super::{Burst, PathView, Scheduler};
+use crate::{PathHealth, PathId, PathStatus};
+
+/// The paths of the best kind there is: available ones, else backups, else those that fail.
+fn candidates(paths: &[PathView]) -> impl Iterator<Item = &PathView> + Clone {
+    let rank = |path: &PathView| {
+        (
+            path.health != PathHealth::Working,
+            path.status == PathStatus::Backup,
+        )
+    };
+    let validated = paths
+        .iter()
+        .filter(|path| path.health != PathHealth::Validating);
+    let best = validated.clone().map(rank).min();
+    validated.filter(move |path| Some(rank(path)) == best)
+}
+
+fn fastest_with_room(paths: &[PathView]) -> Option<&PathView> {
+    candidates(paths)
+        .filter(|path| path.room > 0)
+        .min_by_key(|path| path.rtt)
+}
+
+pub(super) struct LowestRtt;
+
+impl Scheduler for LowestRtt {
+    /// What the faster paths deliver within their head start is left to them. `waiting` ends where
+    /// the data or the peer's window does, so neither the end of a transfer nor flow control waits
+    /// for the slower path.
+    fn pick(&mut self, paths: &[PathView], waiting: u64) -> Option<Burst> {
+        let chosen = fastest_with_room(paths)?;
+        let delivered_sooner = |faster: &PathView| {
+            let round_trips = (chosen.rtt - faster.rtt).div_duration_f64(faster.rtt);
+            let overdrawn = faster.in_flight.saturating_sub(faster.window);
+            ((faster.window as f64 * round_trips) as u64).saturating_sub(overdrawn)
+        };
+        let surplus = candidates(paths)
+            .filter(|path| path.rtt < chosen.rtt)
+            .map(delivered_sooner)
+            .fold(waiting, u64::saturating_sub);
+        (surplus > 0).then(|| Burst::new(chosen.id, surplus.min(chosen.room)))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct RoundRobin {
+    last: Option<PathId>,
+}
+
+impl Scheduler for RoundRobin {
+    fn pick(&mut self, paths: &[PathView], _waiting: u64) -> Option<Burst> {
+        let next = candidates(paths)
+            .filter(|path| path.room > 0)
+            .min_by_key(|path| (Some(path.id) <= self.last, path.id))?;
+        self.last = Some(next.id);
+        Some(Burst::new(next.id, next.room))
+    }
+}
+
+pub(super) struct Redundant;
+
+impl Scheduler for Redundant {
+    fn pick(&mut self, paths: &[PathView], _waiting: u64) -> Option<Burst> {
+        fastest_with_room(paths).map(|path| Burst {
+            duplicate: true,
+            ..Burst::new(path.id, path.room)
+        })
+    }
+}
+
+pub(super) struct Backup;
+
+impl Scheduler for Backup {
+    fn pick(&mut self, paths: &[PathView], _waiting: u64) -> Option<Burst> {
+        let oldest = candidates(paths).next().filter(|path| path.room > 0)?;
+        Some(Burst::new(oldest.id, oldest.room))
+    }
+}

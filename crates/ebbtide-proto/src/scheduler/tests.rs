@@ -1,0 +1,57 @@
+use super::*;
+
+/// Paths with these round trips in milliseconds, each with room in a window of 100 kB.
+fn paths<const N: usize>(rtts: [u64; N]) -> [PathView; N] {
+    std::array::from_fn(|at| PathView {
+        rtt: Duration::from_millis(rtts[at]),
+        window: 100_000,
+        room: 50_000,
+        ..PathView::new(PathId(at as u32))
+    })
+}
+
+fn picked(scheduler: &mut dyn Scheduler, paths: &[PathView]) -> Option<u32> {
+    scheduler.pick(paths, 1 << 30).map(|burst| burst.path.0)
+}
+
+#[test]
+fn a_slow_path_gets_only_what_the_fast_one_could_not_deliver_as_soon() {
+    let (mut scheduler, mut paths) = (Policy::LowestRtt.build(), paths([40, 10]));
+    assert_eq!(picked(&mut *scheduler, &paths), Some(1));
+    paths[1].room = 0;
+    assert_eq!(scheduler.pick(&paths, 300_000), None);
+    let burst = scheduler.pick(&paths, 310_000);
+    assert_eq!(burst, Some(Burst::new(PathId(0), 10_000)));
+}
+
+#[test]
+fn round_robin_passes_over_paths_with_no_room() {
+    let (mut scheduler, mut paths) = (Policy::RoundRobin.build(), paths([30, 20, 10]));
+    paths[1].room = 0;
+    let turns = [(); 4].map(|()| picked(&mut *scheduler, &paths));
+    assert_eq!(turns, [0, 2, 0, 2].map(Some));
+}
+
+#[test]
+fn backup_waits_for_the_oldest_path_until_it_fails() {
+    let (mut scheduler, mut paths) = (Policy::Backup.build(), paths([30, 10]));
+    paths[0].room = 0;
+    assert_eq!(picked(&mut *scheduler, &paths), None);
+    paths[0].health = PathHealth::Failing;
+    assert_eq!(picked(&mut *scheduler, &paths), Some(1));
+}
+
+#[test]
+fn every_policy_keeps_off_backups_and_unproven_paths() {
+    for policy in Policy::ALL {
+        let (mut scheduler, mut paths) = (policy.build(), paths([0, 0, 30]));
+        (paths[0].health, paths[1].status) = (PathHealth::Validating, PathStatus::Backup);
+        assert_eq!(picked(&mut *scheduler, &paths), Some(2), "{policy}");
+        paths[2].room = 0;
+        assert_eq!(picked(&mut *scheduler, &paths), None, "{policy}");
+        paths[2].health = PathHealth::Failing;
+        assert_eq!(picked(&mut *scheduler, &paths), Some(1), "{policy}");
+        assert_eq!(picked(&mut *scheduler, &[]), None, "{policy}");
+        assert_eq!(policy.to_string().parse(), Ok(policy));
+    }
+}
