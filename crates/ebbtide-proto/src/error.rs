@@ -293,6 +293,37 @@ pub enum MigrateError {
     Closed,
 }
 
+/// Why a path could not be opened, closed or used.
+#[derive(Debug, Clone, PartialEq, Eq, Error)]
+#[non_exhaustive]
+pub enum PathError {
+    /// One of the ends did not offer multipath.
+    #[error("multipath was not negotiated")]
+    NotNegotiated,
+    /// Only a client opens paths, and only a server announces addresses. A server that forbids
+    /// migration forbids further paths to its first address too.
+    #[error("this end of the connection may not do that with its paths")]
+    NotAllowed,
+    /// The handshake has yet to complete.
+    #[error("the connection is not ready for more paths")]
+    NotReady,
+    /// One of the ends allows no more paths at once.
+    #[error("the connection has as many paths as it may")]
+    Limit,
+    /// The remote address has no host or port, or is a multicast address.
+    #[error("a path cannot lead to that address")]
+    InvalidAddress,
+    /// The path has closed, or was never opened.
+    #[error("no such path is open")]
+    UnknownPath,
+    /// No other path is open. Close the connection instead.
+    #[error("the last path cannot be closed")]
+    LastPath,
+    /// The connection has ended.
+    #[error("the connection is closed")]
+    Closed,
+}
+
 /// Keying material was asked for too early, or in too great a length.
 #[derive(Debug, Clone, PartialEq, Eq, Error)]
 #[error("the handshake is incomplete or the requested length is too great")]

@@ -1,6 +1,6 @@
 //! What a connection tells its application.
 
-use crate::{ConnectionError, Dir, StreamId, VarInt};
+use crate::{ConnectionError, Dir, PathClosure, PathId, StreamId, VarInt};
 
 /// Something that the application may want to act on.
 ///
@@ -39,4 +39,14 @@ pub enum Event {
     MigrationFailed,
     /// A migration that was not ready may be tried again.
     MigrationPossible,
+    /// A further path has been validated, and can carry data.
+    PathOpened(PathId),
+    /// A path's health, status or addresses have changed.
+    PathChanged(PathId),
+    /// A path has closed, or could not be opened.
+    PathClosed(PathId, PathClosure),
+    /// A path that met [`PathError::Limit`](crate::PathError::Limit) may be tried again.
+    PathsAvailable,
+    /// The server has sent a new list of its addresses.
+    AddressesAnnounced,
 }

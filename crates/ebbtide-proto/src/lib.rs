@@ -35,7 +35,7 @@ pub use self::config::{ClientConfig, ConfigError, EndpointConfig, ServerConfig, 
 pub use self::crypto::aead::{Cipher, CryptoBackend};
 pub use self::crypto::tls::HandshakeInfo;
 pub use self::error::{
-    ApplicationClose, ConnectError, ConnectionError, ExportError, MigrateError, Timeout,
+    ApplicationClose, ConnectError, ConnectionError, ExportError, MigrateError, PathError, Timeout,
     TransportError, TransportErrorCode,
 };
 pub use self::event::Event;

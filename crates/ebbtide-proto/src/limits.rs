@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// The smallest datagram that every QUIC path carries (RFC 9000 §14).
 pub(crate) const BASE_MTU: u16 = 1200;
+/// The smallest datagram that holds any short header, a tag and a few frames.
+pub(crate) const MIN_SHORT_DATAGRAM: u64 = 80;
 /// The largest UDP payload (RFC 9000 §18.2).
 pub(crate) const MAX_UDP_PAYLOAD: u16 = 65_527;
 /// The largest datagram or GSO batch that we send: what Linux's loopback carries over IPv6.
@@ -79,6 +81,17 @@ pub(crate) const ALTERNATE_ROUTES: usize = 3;
 pub(crate) const PATH_RESPONSES: usize = 4;
 /// Our own PATH_CHALLENGE frames per address pair whose answer still counts.
 pub(crate) const PATH_CHALLENGES: usize = 8;
+
+/// The most paths that a configuration may allow at once. Each burst looks at all of them.
+pub(crate) const MAX_PATHS: u32 = 32;
+/// Closed paths whose figures are kept; a peer may open and close any number.
+pub(crate) const CLOSED_PATHS: usize = 16;
+/// Events that may wait before those about paths displace each other: four for every path.
+pub(crate) const PATH_EVENTS: usize = 4 * MAX_PATHS as usize;
+/// Runs of data that wait for a path to carry a copy of them.
+pub(crate) const PENDING_COPIES: usize = 1024;
+/// Addresses that a server announces, and that a client keeps. Each may draw our probes.
+pub(crate) const ANNOUNCED_ADDRESSES: usize = 8;
 
 /// Bytes that follow a first packet while the application decides on the connection.
 pub(crate) const INCOMING_BYTES: usize = 32 << 10;

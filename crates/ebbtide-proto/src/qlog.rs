@@ -4,17 +4,22 @@
 
 use std::fmt::{self, Display, Formatter};
 use std::io::Write;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use crate::path::link::Link;
-use crate::wire::frame::{Frame, Frames};
+use crate::wire::ack::{Ack, AckRanges};
+use crate::wire::frame::{Frame, Frames, NewConnectionId};
 use crate::wire::header::PacketKind;
-use crate::{ConnectionError, ConnectionId, Dir, Side, Version};
+use crate::wire::multipath::PathFrame;
+use crate::{ConnectionError, ConnectionId, Dir, PathId, PathStats, Side, Version};
 
 pub(crate) struct Qlog {
     /// Dropped at the first failed write: a full disk must not end a connection.
     out: Option<Box<dyn Write + Send>>,
     start: Instant,
+    /// The path that events are about. Any but the initial one is named as their tuple.
+    pub(crate) path: PathId,
 }
 
 /// A packet, and the plaintext that holds its frames.
@@ -36,6 +41,7 @@ impl Qlog {
         let mut qlog = Self {
             out: Some(out),
             start,
+            path: PathId::INITIAL,
         };
         qlog.record(format_args!(
             concat!(
@@ -78,6 +84,39 @@ impl Qlog {
 
     pub(crate) fn mtu_updated(&mut self, now: Instant, mtu: u16) {
         self.event(now, "mtu_updated", format_args!(r#""new":{mtu}"#));
+    }
+
+    /// Without its addresses, a tuple counts as abandoned.
+    pub(crate) fn path_updated(&mut self, now: Instant, path: Option<PathStats>) {
+        let end = |address: SocketAddr| {
+            let (v, ip, port) = (
+                if address.is_ipv4() { 4 } else { 6 },
+                address.ip(),
+                address.port(),
+            );
+            format!(r#"{{"ip_v{v}":"{ip}","port_v{v}":{port}}}"#)
+        };
+        let details = path.map_or(String::new(), |path| {
+            let (local, remote) = (end(path.local), end(path.remote));
+            let state = format!(
+                r#""status":"{:?}","health":"{:?}""#,
+                path.status, path.health
+            );
+            format!(
+                r#","tuple_local":{local},"tuple_remote":{remote},{}"#,
+                state.to_lowercase()
+            )
+        });
+        let id = self.tuple().unwrap_or_default();
+        self.event(
+            now,
+            "tuple_assigned",
+            format_args!(r#""tuple_id":"{id}"{details}"#),
+        );
+    }
+
+    fn tuple(&self) -> Option<String> {
+        (self.path != PathId::INITIAL).then(|| self.path.to_string())
     }
 
     pub(crate) fn metrics(&mut self, now: Instant, link: &Link) {
@@ -123,8 +162,11 @@ impl Qlog {
 
     fn event(&mut self, now: Instant, name: &str, data: fmt::Arguments<'_>) {
         let time = millis(now.saturating_duration_since(self.start));
+        let tuple = self
+            .tuple()
+            .map_or(String::new(), |id| format!(r#""tuple":"{id}","#));
         self.record(format_args!(
-            r#"{{"time":{time},"name":"quic:{name}","data":{{{data}}}}}"#
+            r#"{{"time":{time},{tuple}"name":"quic:{name}","data":{{{data}}}}}"#
         ));
     }
 
@@ -189,17 +231,7 @@ fn write_frame(f: &mut Formatter<'_>, frame: &Frame<'_>) -> fmt::Result {
     match *frame {
         Frame::Padding(len) => write!(f, r#""padding",{}"#, raw(len)),
         Frame::Ping => f.write_str(r#""ping""#),
-        Frame::Ack(ref ack) => {
-            let ranges: Vec<_> = ack
-                .ranges
-                .clone()
-                .map(|range| [range.start, range.end - 1])
-                .collect();
-            write!(f, r#""ack","acked_ranges":{ranges:?}"#)?;
-            ack.ecn.map_or(Ok(()), |e| {
-                write!(f, r#","ect0":{},"ect1":{},"ce":{}"#, e.ect0, e.ect1, e.ce)
-            })
-        }
+        Frame::Ack(ref ack) => write_ack(f, "ack", ack),
         Frame::ResetStream {
             id,
             code,
@@ -241,11 +273,7 @@ fn write_frame(f: &mut Formatter<'_>, frame: &Frame<'_>) -> fmt::Result {
         Frame::StreamsBlocked(dir, limit) => {
             write!(f, r#""streams_blocked",{},"limit":{limit}"#, kind(dir))
         }
-        Frame::NewConnectionId(new) => write!(
-            f,
-            r#""new_connection_id","sequence_number":{},"retire_prior_to":{},"connection_id":"{}""#,
-            new.sequence, new.retire_prior_to, new.id
-        ),
+        Frame::NewConnectionId(new) => write_new_id(f, "new_connection_id", &new),
         Frame::RetireConnectionId(sequence) => {
             write!(f, r#""retire_connection_id","sequence_number":{sequence}"#)
         }
@@ -265,8 +293,60 @@ fn write_frame(f: &mut Formatter<'_>, frame: &Frame<'_>) -> fmt::Result {
         }
         Frame::HandshakeDone => f.write_str(r#""handshake_done""#),
         Frame::Datagram(data) => write!(f, r#""datagram",{}"#, raw(data.len())),
-        Frame::ImmediateAck | Frame::AckFrequency(_) => {
+        Frame::ImmediateAck | Frame::AckFrequency(_) | Frame::Addresses(..) => {
             write!(f, r#""unknown","frame_type_bytes":{}"#, frame.type_code())
         }
+        // The schema has no multipath frames, but lets any frame have further fields.
+        Frame::Path(id, ref inner) => {
+            let code = frame.type_code();
+            write!(
+                f,
+                r#""unknown","frame_type_bytes":{code},"path_id":{id},"name":"#
+            )?;
+            write_path_frame(f, inner)
+        }
     }
+}
+
+fn write_path_frame(f: &mut Formatter<'_>, frame: &PathFrame<'_>) -> fmt::Result {
+    match *frame {
+        PathFrame::Ack(ref ack) => write_ack(f, "path_ack", ack),
+        PathFrame::Abandon(code) => write!(f, r#""path_abandon","error_code":{code}"#),
+        PathFrame::Status(status, sequence) => {
+            let status = format!("{status:?}").to_lowercase();
+            write!(f, r#""path_status_{status}","sequence_number":{sequence}"#)
+        }
+        PathFrame::NewConnectionId(new) => write_new_id(f, "path_new_connection_id", &new),
+        PathFrame::RetireConnectionId(sequence) => {
+            write!(
+                f,
+                r#""path_retire_connection_id","sequence_number":{sequence}"#
+            )
+        }
+        PathFrame::MaxPathId => f.write_str(r#""max_path_id""#),
+        PathFrame::PathsBlocked => f.write_str(r#""paths_blocked""#),
+        PathFrame::IdsBlocked(sequence) => {
+            write!(f, r#""path_cids_blocked","sequence_number":{sequence}"#)
+        }
+    }
+}
+
+fn write_ack(f: &mut Formatter<'_>, name: &str, ack: &Ack<AckRanges<'_>>) -> fmt::Result {
+    let ranges = ack.ranges.clone().map(|range| [range.start, range.end - 1]);
+    write!(
+        f,
+        r#""{name}","acked_ranges":{:?}"#,
+        ranges.collect::<Vec<_>>()
+    )?;
+    ack.ecn.map_or(Ok(()), |e| {
+        write!(f, r#","ect0":{},"ect1":{},"ce":{}"#, e.ect0, e.ect1, e.ce)
+    })
+}
+
+fn write_new_id(f: &mut Formatter<'_>, name: &str, new: &NewConnectionId) -> fmt::Result {
+    write!(
+        f,
+        r#""{name}","sequence_number":{},"retire_prior_to":{},"connection_id":"{}""#,
+        new.sequence, new.retire_prior_to, new.id
+    )
 }

@@ -3,12 +3,16 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use crate::{PathHealth, PathId, PathStatus};
+
 /// A snapshot of one connection.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConnectionStats {
     /// Stream bytes sent, each counted once.
     pub stream_bytes_sent: u64,
+    /// Stream bytes sent again: after a loss, after a path failed, or as a copy on another path.
+    pub stream_bytes_resent: u64,
     /// Stream bytes received, each counted once, and gaps as if filled.
     pub stream_bytes_received: u64,
     /// Received stream bytes that were moved by anything but decryption, counted at each move.
@@ -42,14 +46,22 @@ pub struct ConnectionStats {
     pub receive_memory: u64,
     /// Stream bytes written and not yet acknowledged.
     pub send_memory: u64,
-    /// One entry for each path.
+    /// The paths that are open or being opened, in order of ID.
     pub paths: Vec<PathStats>,
+    /// The last figures of the 16 paths that closed last, oldest first.
+    pub closed_paths: Vec<PathStats>,
 }
 
 /// A snapshot of one path.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PathStats {
+    /// Its name.
+    pub id: PathId,
+    /// [`PathStatus::Backup`] if either end says so.
+    pub status: PathStatus,
+    /// Whether it delivers.
+    pub health: PathHealth,
     /// Our current address.
     pub local: SocketAddr,
     /// The peer's current address.
@@ -58,12 +70,16 @@ pub struct PathStats {
     pub bytes_sent: u64,
     /// UDP payload bytes received.
     pub bytes_received: u64,
+    /// Ack-eliciting packets declared lost, MTU probes included.
+    pub packets_lost: u64,
     /// The smoothed round-trip time.
     pub rtt: Duration,
     /// The least round-trip time.
     pub min_rtt: Duration,
     /// The congestion window in bytes.
     pub congestion_window: u64,
+    /// Bytes sent and not yet acknowledged or declared lost.
+    pub bytes_in_flight: u64,
     /// The largest UDP payload that is known to get through.
     pub mtu: u16,
     /// Whether the path has been shown to carry ECN marks.

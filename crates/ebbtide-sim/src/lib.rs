@@ -16,6 +16,7 @@ mod experiment;
 mod host;
 mod identity;
 mod link;
+mod paths;
 mod sim;
 mod transfer;
 
@@ -23,5 +24,6 @@ pub use self::experiment::{Experiment, jain_index};
 pub use self::host::{Admission, Host};
 pub use self::identity::Identity;
 pub use self::link::{Conditions, Datagram, EcnBehaviour, Link};
+pub use self::paths::{Outage, Stalls, Start, Trial, addresses};
 pub use self::sim::{CLIENT, Pair, SERVER, Sim};
 pub use self::transfer::{Transfer, content};

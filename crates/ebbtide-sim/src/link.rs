@@ -1,7 +1,7 @@
 //! One direction of the network.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use ebbtide_proto::Ecn;
@@ -97,6 +97,8 @@ type Tap = Box<dyn FnMut(&mut Datagram) -> bool>;
 pub struct Link {
     /// May change at any time.
     pub conditions: Conditions,
+    /// The IP addresses whose datagrams take a way of their own, and until when each is busy.
+    branches: BTreeMap<IpAddr, (Conditions, Instant)>,
     tap: Option<Tap>,
     /// By arrival, then by order of sending.
     in_flight: BTreeMap<(Instant, u64), Datagram>,
@@ -109,12 +111,19 @@ impl Link {
     pub(crate) fn new(conditions: Conditions, now: Instant, rng: fastrand::Rng) -> Self {
         Self {
             conditions,
+            branches: BTreeMap::new(),
             tap: None,
             in_flight: BTreeMap::new(),
             count: 0,
             busy_until: now,
             rng,
         }
+    }
+
+    /// The conditions for datagrams from or to `ip`, which from now on queue apart from the rest.
+    pub fn branch(&mut self, ip: IpAddr) -> &mut Conditions {
+        let fresh = (self.conditions, self.busy_until);
+        &mut self.branches.entry(ip).or_insert(fresh).0
     }
 
     /// Shows `tap` each datagram as it enters. It may change it, or drop it by returning false.
@@ -134,14 +143,20 @@ impl Link {
     }
 
     pub(crate) fn send(&mut self, now: Instant, mut datagram: Datagram) {
-        let conditions = self.conditions;
-        if self.tap.as_mut().is_some_and(|tap| !tap(&mut datagram))
-            || datagram.data.len() > conditions.mtu
-        {
+        if self.tap.as_mut().is_some_and(|tap| !tap(&mut datagram)) {
+            return;
+        }
+        let ends = [datagram.from.ip(), datagram.to.ip()];
+        let (conditions, busy_until) =
+            match self.branches.iter_mut().find(|(ip, _)| ends.contains(ip)) {
+                Some((_, (conditions, busy_until))) => (*conditions, busy_until),
+                None => (self.conditions, &mut self.busy_until),
+            };
+        if datagram.data.len() > conditions.mtu {
             return;
         }
         let size = datagram.data.len() as u64 + HEADER_BYTES;
-        let backlog = self.busy_until.saturating_duration_since(now);
+        let backlog = busy_until.saturating_duration_since(now);
         let queued = conditions
             .rate
             .map_or(0, |rate| (backlog.as_secs_f64() * rate as f64 / 8.0) as u64);
@@ -156,24 +171,24 @@ impl Link {
         let serialising = conditions
             .rate
             .map_or(0, |rate| size * 8_000_000_000 / rate);
-        self.busy_until = now + backlog + Duration::from_nanos(serialising);
+        *busy_until = now + backlog + Duration::from_nanos(serialising);
+        let mut arrival = *busy_until + conditions.delay;
 
         if self.happens(conditions.loss) {
             return;
         }
-        let mut arrival = self.busy_until + conditions.delay;
         if self.happens(conditions.reorder) {
             arrival += conditions.reorder_delay;
         }
         if self.happens(conditions.duplicate) {
             let later = arrival + conditions.reorder_delay.mul_f64(self.rng.f64());
-            self.deliver(later, datagram.clone());
+            self.deliver(later, datagram.clone(), conditions.corrupt);
         }
-        self.deliver(arrival, datagram);
+        self.deliver(arrival, datagram, conditions.corrupt);
     }
 
-    fn deliver(&mut self, at: Instant, mut datagram: Datagram) {
-        if self.happens(self.conditions.corrupt) && !datagram.data.is_empty() {
+    fn deliver(&mut self, at: Instant, mut datagram: Datagram, corrupt: f64) {
+        if self.happens(corrupt) && !datagram.data.is_empty() {
             let span = if self.rng.bool() {
                 datagram.data.len().min(24)
             } else {

@@ -71,6 +71,13 @@ impl Transfer {
         self.received
     }
 
+    /// The streams opened so far, in order.
+    pub fn streams(&self) -> Vec<StreamId> {
+        let mut ids: Vec<_> = self.sizes.keys().copied().collect();
+        ids.sort_unstable();
+        ids
+    }
+
     /// Runs the simulation until every stream has arrived whole.
     #[track_caller]
     pub fn run(&mut self, sim: &mut Sim) {

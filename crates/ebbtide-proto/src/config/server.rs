@@ -15,6 +15,7 @@ pub struct ServerConfig {
     pub(crate) versions: Vec<Version>,
     pub(crate) preferred_v4: Option<SocketAddrV4>,
     pub(crate) preferred_v6: Option<SocketAddrV6>,
+    pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) migration: bool,
     pub(crate) max_incoming: usize,
 }
@@ -31,6 +32,7 @@ impl ServerConfig {
             versions: Version::ALL.to_vec(),
             preferred_v4: None,
             preferred_v6: None,
+            addresses: Vec::new(),
             migration: true,
             max_incoming: 4096,
         })
@@ -89,6 +91,16 @@ impl ServerConfig {
             SocketAddr::V4(v4) => self.preferred_v4 = Some(v4),
             SocketAddr::V6(v6) => self.preferred_v6 = Some(v6),
         }
+        self
+    }
+
+    /// Further addresses that Ebbtide clients may open paths to; the first eight count. The
+    /// endpoint must receive on them too.
+    pub fn announce_addresses(
+        &mut self,
+        addresses: impl IntoIterator<Item = SocketAddr>,
+    ) -> &mut Self {
+        self.addresses = addresses.into_iter().collect();
         self
     }
 

@@ -3,12 +3,14 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use crate::congestion::{Algorithm, Controller, Start};
-use crate::limits::{ACTIVE_CONNECTION_IDS, BASE_MTU, MAX_UDP_PAYLOAD};
+use crate::limits::{ACTIVE_CONNECTION_IDS, BASE_MTU, MAX_PATHS, MAX_UDP_PAYLOAD};
 use crate::recovery::received::MIN_ACK_DELAY;
+use crate::scheduler::{Policy, Scheduler};
 use crate::wire::params::Params;
-use crate::{ConnectionId, CryptoBackend, Side};
+use crate::{ConnectionId, CryptoBackend, PathId, Side};
 
 type ControllerFactory = dyn Fn(&Start) -> Box<dyn Controller> + Send + Sync;
+type SchedulerFactory = dyn Fn() -> Box<dyn Scheduler> + Send + Sync;
 type QlogFactory = dyn Fn(Side, &ConnectionId) -> Option<Box<dyn io::Write + Send>> + Send + Sync;
 
 /// Sizes and times are capped at these, far beyond any use, so that sums of them cannot overflow.
@@ -31,6 +33,8 @@ pub struct TransportConfig {
     pub(crate) max_udp_payload: u16,
     pub(crate) initial_rtt: Duration,
     pub(crate) congestion: Arc<ControllerFactory>,
+    pub(crate) max_paths: u32,
+    pub(crate) scheduler: Arc<SchedulerFactory>,
     pub(crate) backend: CryptoBackend,
     pub(crate) always_in_place: bool,
     pub(crate) key_update_interval: u64,
@@ -59,6 +63,8 @@ impl Default for TransportConfig {
             max_udp_payload: MAX_UDP_PAYLOAD,
             initial_rtt: Duration::from_millis(100),
             congestion: Arc::new(|start| Algorithm::default().build(start)),
+            max_paths: 8,
+            scheduler: Arc::new(|| Policy::default().build()),
             backend: CryptoBackend::Auto,
             always_in_place: false,
             key_update_interval: u64::MAX,
@@ -164,6 +170,27 @@ impl TransportConfig {
         self
     }
 
+    /// How many paths may be open at once, from 1 to 32; 8 by default. With 1, Multipath QUIC is
+    /// not offered.
+    pub fn max_paths(&mut self, count: u32) -> &mut Self {
+        self.max_paths = count.clamp(1, MAX_PATHS);
+        self
+    }
+
+    /// How this end shares its data among paths; by lowest round-trip time by default.
+    pub fn scheduler(&mut self, policy: Policy) -> &mut Self {
+        self.custom_scheduler(move || policy.build())
+    }
+
+    /// A scheduler of your own, built for each connection that uses multipath.
+    pub fn custom_scheduler(
+        &mut self,
+        build: impl Fn() -> Box<dyn Scheduler> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.scheduler = Arc::new(build);
+        self
+    }
+
     /// The library that encrypts packets.
     pub fn crypto_backend(&mut self, backend: CryptoBackend) -> &mut Self {
         self.backend = backend;
@@ -251,6 +278,7 @@ impl TransportConfig {
             min_ack_delay: Some(MIN_ACK_DELAY.as_micros() as u64),
             grease_quic_bit: self.grease,
             relaxed_reverso: self.relaxed_reverso,
+            max_path_id: (self.max_paths > 1).then(|| PathId(self.max_paths - 1)),
             ..Params::default()
         }
     }

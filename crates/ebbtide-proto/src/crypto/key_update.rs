@@ -14,6 +14,32 @@ pub(crate) enum Generation {
     Next,
 }
 
+/// Where the current keys begin among one path's packet numbers.
+#[derive(Debug, Default)]
+pub(crate) struct KeyMarks {
+    /// Our first packet number under the current keys.
+    first_sent: u64,
+    /// The lowest packet number received under the current keys.
+    lowest_received: Option<u64>,
+    /// One past the highest packet number received under the current keys.
+    received_end: u64,
+    /// The same under all earlier keys.
+    earlier_end: u64,
+}
+
+impl KeyMarks {
+    pub(crate) fn on_update(&mut self, next_to_send: u64) {
+        self.first_sent = next_to_send;
+        self.lowest_received = None;
+        self.earlier_end = self.earlier_end.max(self.received_end);
+    }
+
+    /// Whether the peer has acknowledged a packet under the current keys (§6.1).
+    pub(crate) fn is_acknowledged(&self, largest_acked: Option<u64>) -> bool {
+        largest_acked >= Some(self.first_sent)
+    }
+}
+
 pub(crate) struct OneRttKeys {
     pub(crate) send: Keys,
     pub(crate) receive: Keys,
@@ -25,14 +51,10 @@ pub(crate) struct OneRttKeys {
     next_receive_secret: Secret,
     /// Updates so far; the low bit is the key phase.
     updates: u64,
-    /// Our first packet number under the current keys.
-    first_sent: u64,
-    /// The lowest packet number received under the current keys.
-    lowest_received: Option<u64>,
-    /// One past the highest packet number received under the current keys.
-    received_end: u64,
-    /// The same under all earlier keys.
-    earlier_end: u64,
+    /// The packets that the connection had sent, on all paths, before the current keys.
+    sent_before: u64,
+    /// Whether the peer has used the current keys.
+    peer_has_followed: bool,
     forgeries: u64,
 }
 
@@ -48,10 +70,8 @@ impl OneRttKeys {
             send_secret,
             next_receive_secret,
             updates: 0,
-            first_sent: 0,
-            lowest_received: None,
-            received_end: 0,
-            earlier_end: 0,
+            sent_before: 0,
+            peer_has_followed: false,
             forgeries: 0,
         }
     }
@@ -67,43 +87,43 @@ impl OneRttKeys {
 
     /// Picks the one key to try. The packet number tells a late packet from a new update (§6.5).
     #[inline]
-    pub(crate) fn select(&self, phase: bool, number: u64) -> (Generation, &PacketKey) {
+    pub(crate) fn select(
+        &self,
+        marks: &KeyMarks,
+        phase: bool,
+        number: u64,
+    ) -> (Generation, &PacketKey) {
         if phase == self.phase() {
             return (Generation::Current, &self.receive.packet);
         }
         match &self.previous_receive {
-            Some(key) if self.lowest_received.is_none_or(|lowest| number < lowest) => {
+            Some(key) if marks.lowest_received.is_none_or(|lowest| number < lowest) => {
                 (Generation::Previous, key)
             }
             _ => (Generation::Next, &self.next_receive),
         }
     }
 
-    /// Notes an authenticated packet. Returns whether it is the first under updated keys, after
-    /// which the previous ones are kept only briefly.
+    /// Notes an authenticated packet, after any update that it called for. Returns whether it is
+    /// the first under updated keys, after which the previous ones are kept only briefly.
     #[inline]
     pub(crate) fn on_opened(
         &mut self,
+        marks: &mut KeyMarks,
         generation: Generation,
         number: u64,
-        next_to_send: u64,
     ) -> Result<bool, TransportError> {
-        match generation {
-            Generation::Current => {}
-            Generation::Next => self.update(next_to_send),
-            Generation::Previous => {
-                self.earlier_end = self.earlier_end.max(number + 1);
-                return Ok(false);
-            }
+        if generation == Generation::Previous {
+            marks.earlier_end = marks.earlier_end.max(number + 1);
+            return Ok(false);
         }
-        if number < self.earlier_end {
+        if number < marks.earlier_end {
             // §6.4
             return Err(Code::KEY_UPDATE_ERROR.because("a later packet used older keys"));
         }
-        let first = self.lowest_received.is_none();
-        self.lowest_received = Some(self.lowest_received.map_or(number, |low| low.min(number)));
-        self.received_end = self.received_end.max(number + 1);
-        Ok(first && self.updates > 0)
+        marks.lowest_received = Some(marks.lowest_received.map_or(number, |low| low.min(number)));
+        marks.received_end = marks.received_end.max(number + 1);
+        Ok(!mem::replace(&mut self.peer_has_followed, true) && self.updates > 0)
     }
 
     /// Counts a packet that failed authentication (§6.6).
@@ -115,33 +135,30 @@ impl OneRttKeys {
         }
     }
 
-    /// Whether the peer has acknowledged a packet under the current keys (§6.1).
-    pub(crate) fn is_acknowledged(&self, largest_acked: Option<u64>) -> bool {
-        largest_acked >= Some(self.first_sent)
-    }
-
     /// Whether the last update is so recent that the peer may not be ready for another (§6.5).
     pub(crate) fn is_fresh(&self) -> bool {
         self.previous_receive.is_some()
     }
 
     /// Whether the current key has protected `interval` packets, or half of all that it may.
-    pub(crate) fn is_worn(&self, next_to_send: u64, interval: u64) -> bool {
+    pub(crate) fn is_worn(&self, packets_sent: u64, interval: u64) -> bool {
         let limit = self.suite.cipher.confidentiality_limit();
-        next_to_send - self.first_sent >= interval.min(limit / 2)
+        packets_sent - self.sent_before >= interval.min(limit / 2)
     }
 
     /// Fails while the key can still protect the batch that was planned and the close after it.
-    pub(crate) fn check_usage(&self, next_to_send: u64) -> Result<(), TransportError> {
+    pub(crate) fn check_usage(&self, packets_sent: u64) -> Result<(), TransportError> {
         const RESERVE: u64 = 1024;
-        match next_to_send - self.first_sent + RESERVE > self.suite.cipher.confidentiality_limit() {
+        match packets_sent - self.sent_before + RESERVE > self.suite.cipher.confidentiality_limit()
+        {
             true => Err(Code::AEAD_LIMIT_REACHED.because("the keys could not be updated in time")),
             false => Ok(()),
         }
     }
 
+    /// Each path's [`KeyMarks`] must hear of it too.
     #[cold]
-    pub(crate) fn update(&mut self, next_to_send: u64) {
+    pub(crate) fn update(&mut self, packets_sent: u64) {
         self.send_secret = self.suite.next_secret(&self.send_secret);
         self.send.packet = self.suite.packet_key(&self.send_secret);
         self.next_receive_secret = self.suite.next_secret(&self.next_receive_secret);
@@ -149,13 +166,11 @@ impl OneRttKeys {
         let current = mem::replace(&mut self.next_receive, next);
         self.previous_receive = Some(mem::replace(&mut self.receive.packet, current));
         self.updates += 1;
-        self.first_sent = next_to_send;
-        self.lowest_received = None;
-        self.earlier_end = self.earlier_end.max(self.received_end);
+        (self.sent_before, self.peer_has_followed) = (packets_sent, false);
     }
 
     pub(crate) fn discard_previous(&mut self) {
-        if self.lowest_received.is_some() {
+        if self.peer_has_followed {
             self.previous_receive = None;
         }
     }

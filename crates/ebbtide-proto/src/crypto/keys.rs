@@ -3,7 +3,7 @@
 use aws_lc_rs::hkdf;
 use zeroize::Zeroizing;
 
-use super::aead::{Cipher, CryptoBackend, PacketKey};
+use super::aead::{Cipher, CryptoBackend, PacketKey, Serial};
 use super::mask::HeaderKey;
 use crate::wire::header::TAG_LEN;
 use crate::wire::protected::{self, Fields};
@@ -128,7 +128,7 @@ impl Keys {
     }
 
     /// Encrypts one packet and protects its header.
-    pub(crate) fn seal(&self, number: u64, packet: &mut [u8], layout: Layout) {
+    pub(crate) fn seal(&self, number: impl Into<Serial>, packet: &mut [u8], layout: Layout) {
         self.packet.seal(number, packet, layout.header_len);
         layout.protect(packet, &self.header.mask(layout.sample(packet)));
     }

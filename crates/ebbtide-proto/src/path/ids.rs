@@ -21,11 +21,31 @@ pub(crate) struct LocalIds {
     unannounced: Vec<u64>,
     /// IDs that the endpoint should stop routing.
     pub(crate) retired: Vec<ConnectionId>,
+    /// Whether the peer has acknowledged an announcement.
+    pub(crate) peer_has_one: bool,
 }
 
 impl LocalIds {
     pub(crate) fn set_peer_limit(&mut self, limit: u64) {
         self.target = limit.min(ACTIVE_CONNECTION_IDS) as usize;
+    }
+
+    /// Those issued stay valid, for packets that are still on their way.
+    pub(crate) fn stop_issuing(&mut self) {
+        self.target = 0;
+        self.unannounced.clear();
+    }
+
+    /// Every ID that the endpoint still routes.
+    pub(crate) fn into_all(self) -> impl Iterator<Item = ConnectionId> {
+        self.issued
+            .into_iter()
+            .map(|(_, id, _)| id)
+            .chain(self.retired)
+    }
+
+    pub(crate) fn next_sequence(&self) -> u64 {
+        self.next_sequence
     }
 
     pub(crate) fn contains(&self, id: &[u8]) -> bool {
@@ -43,6 +63,7 @@ impl LocalIds {
 
     /// Adds an ID that the peer learns from the handshake.
     pub(crate) fn add(&mut self, id: ConnectionId, token: ResetToken) {
+        self.issued.reserve_exact(1);
         self.issued.push((self.next_sequence, id, token));
         self.next_sequence += 1;
     }
@@ -107,7 +128,7 @@ impl LocalIds {
 }
 
 /// One of the peer's IDs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RemoteId {
     pub(crate) sequence: u64,
     pub(crate) id: ConnectionId,
@@ -121,7 +142,7 @@ struct Held {
 }
 
 /// The IDs that we may send to.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct RemoteIds {
     held: Vec<Held>,
     seen: RangeSet,
@@ -145,11 +166,15 @@ impl RemoteIds {
                 in_use: true,
             }],
             seen,
-            retire_prior_to: 0,
-            retiring: VecDeque::new(),
-            unacked: Vec::new(),
-            tokens_changed: false,
+            ..Self::default()
         }
+    }
+
+    pub(crate) fn forget(&mut self) {
+        *self = Self {
+            tokens_changed: true,
+            ..Self::default()
+        };
     }
 
     pub(crate) fn set_first_token(&mut self, token: ResetToken) {
@@ -173,6 +198,7 @@ impl RemoteIds {
         }
         if !self.seen.contains(new.sequence) {
             self.seen.insert(new.sequence..new.sequence + 1);
+            self.held.reserve_exact(1);
             self.held.push(Held {
                 id,
                 token: Some(new.reset_token),

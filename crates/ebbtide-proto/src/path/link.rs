@@ -1,6 +1,6 @@
 //! What we have learned about the network between one pair of hosts.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::ecn::EcnState;
 use super::mtu::Mtu;
@@ -67,6 +67,22 @@ impl Link {
         packets
     }
 
+    /// The same, but none until `run` bytes, or a quarter of the window, may leave together.
+    pub(crate) fn run_allowance(&mut self, now: Instant, size: u16, run: u64) -> u64 {
+        let (packets, size) = (self.allowance(now, size), u64::from(size));
+        let least = run.min(self.controller.window() / 4) / size;
+        if packets == 0 || packets >= least {
+            return packets;
+        }
+        if self.room() / size >= least {
+            let rate = self.controller.pacing_rate(self.rtt.smoothed).max(1);
+            let nanos = ((least - packets) * size * 1_000_000_000).div_ceil(rate);
+            self.release_at = Some(now + Duration::from_nanos(nanos));
+        }
+        self.limited_at = Some(now);
+        0
+    }
+
     pub(crate) fn on_sent(&mut self, now: Instant, last_packet: Option<u64>, bytes: u64) {
         if bytes > 0 {
             self.in_flight += bytes;
@@ -85,6 +101,12 @@ impl Link {
         self.release_at = None;
         if self.room() >= self.mtu.usable().into() {
             self.controller.on_app_limited(self.in_flight);
+        }
+    }
+
+    pub(crate) fn on_idle_unless_held(&mut self, now: Instant) {
+        if !self.was_limited_since(now) {
+            self.on_idle();
         }
     }
 

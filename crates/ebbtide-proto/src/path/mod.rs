@@ -2,23 +2,25 @@
 //! change of address: a fresh space would repeat nonces. Its current [`Route`] holds the
 //! addresses and their validation, and its [`Link`] the estimates for the network between them.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use self::ids::{LocalIds, RemoteId, RemoteIds};
 use self::link::Link;
 use self::route::{Addresses, Route};
-use crate::TransportConfig;
+use self::standing::{Phase, Standing};
+use crate::crypto::key_update::KeyMarks;
 use crate::limits::ALTERNATE_ROUTES;
 use crate::recovery::PacketSpace;
-use crate::recovery::ack_frequency::AckRequests;
 use crate::wire::connection_id::ConnectionId;
+use crate::{PathId, TransportConfig};
 
 pub(crate) mod ecn;
 pub(crate) mod ids;
 pub(crate) mod link;
 pub(crate) mod mtu;
 pub(crate) mod route;
+pub(crate) mod standing;
 pub(crate) mod status;
 
 /// Picks out one of a path's routes.
@@ -29,7 +31,12 @@ pub(crate) enum RouteId {
 }
 
 pub(crate) struct Path {
+    pub(crate) id: PathId,
+    pub(crate) standing: Standing,
     pub(crate) space: PacketSpace,
+    pub(crate) key_marks: KeyMarks,
+    /// The packet number to leave out next.
+    pub(crate) next_skip: u64,
     pub(crate) route: Route,
     pub(crate) link: Link,
     /// The hosts that `link` describes, if known.
@@ -42,7 +49,6 @@ pub(crate) struct Path {
     pub(crate) prune_at: Option<Instant>,
     pub(crate) local_ids: LocalIds,
     pub(crate) remote_ids: RemoteIds,
-    pub(crate) ack_requests: AckRequests,
     /// The ID in the newest packet on the current route.
     pub(crate) last_local_id: ConnectionId,
     /// Probe timeouts since the last acknowledgement.
@@ -50,11 +56,16 @@ pub(crate) struct Path {
     pub(crate) spin: bool,
     pub(crate) bytes_sent: u64,
     pub(crate) bytes_received: u64,
+    pub(crate) packets_lost: u64,
 }
 
 impl Path {
-    pub(crate) fn new(route: Route, link: Link) -> Self {
+    pub(crate) fn new(now: Instant, route: Route, link: Link, rng: &mut fastrand::Rng) -> Self {
         Self {
+            id: PathId::INITIAL,
+            standing: Standing::new(now),
+            key_marks: KeyMarks::default(),
+            next_skip: rng.u64(64..512),
             space: PacketSpace::default(),
             remote_ids: RemoteIds::new(route.remote_id),
             link_hosts: Some(route.hosts()),
@@ -64,13 +75,53 @@ impl Path {
             alternates: Vec::new(),
             prune_at: None,
             local_ids: LocalIds::default(),
-            ack_requests: AckRequests::default(),
             last_local_id: ConnectionId::default(),
             pto_count: 0,
             spin: false,
             bytes_sent: 0,
             bytes_received: 0,
+            packets_lost: 0,
         }
+    }
+
+    /// A path that collects connection IDs until it [begins](Self::begin). Its route leads nowhere.
+    pub(crate) fn unused(now: Instant, id: PathId, link: Link, rng: &mut fastrand::Rng) -> Self {
+        let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+        let addresses = Addresses {
+            local: nowhere,
+            remote: nowhere,
+        };
+        let mut path = Self::new(
+            now,
+            Route::new(addresses, RemoteId::default(), false),
+            link,
+            rng,
+        );
+        (path.id, path.standing.phase) = (id, Phase::Unused);
+        path.remote_ids = RemoteIds::default();
+        path
+    }
+
+    pub(crate) fn begin(&mut self, addresses: Addresses, ours: bool, link: Link) {
+        self.route = Route::new(addresses, RemoteId::default(), ours);
+        (self.link, self.link_hosts) = (link, Some(self.route.hosts()));
+    }
+
+    /// The bytes of scheduled data that may leave now, in a run of about `run` bytes or more.
+    pub(crate) fn room(&mut self, now: Instant, run: u64) -> u64 {
+        let size = self.packet_size();
+        match self.is_open() && self.route.validated {
+            true => self.link.run_allowance(now, size, run) * u64::from(size),
+            false => 0,
+        }
+    }
+
+    /// The size of the MTU probe to send now, if any (RFC 9000 §14.4).
+    pub(crate) fn mtu_probe_size(&mut self, now: Instant) -> Option<u16> {
+        let size = self.link.mtu.probe_size(now)?;
+        // A probe may overfill the window, or steady data would never leave room for a large one.
+        let has_room = self.link.room() >= self.link.mtu.usable().into();
+        (has_room && self.route.validated && self.pto_count == 0).then_some(size)
     }
 
     /// Replaces the peer's first ID, as its Retry or first Initial packet does (RFC 9000 §7.2).
@@ -171,6 +222,9 @@ impl Path {
 
     /// Gives new IDs to routes whose own were retired, and retires those that no route uses.
     pub(crate) fn settle_ids(&mut self) {
+        if !self.is_routed() {
+            return;
+        }
         let ids = &mut self.remote_ids;
         for route in std::iter::once(&mut self.route).chain(&mut self.alternates) {
             if !ids.is_active(route.remote_id) {

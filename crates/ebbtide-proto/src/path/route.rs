@@ -45,8 +45,8 @@ pub(crate) struct Route {
 
 #[derive(Debug)]
 struct Validation {
-    /// Each challenge sent, and whether its datagram was of the base size.
-    sent: VecDeque<(ChallengeData, bool)>,
+    /// Each challenge sent, whether its datagram was of the base size, and when it left.
+    sent: VecDeque<(ChallengeData, bool, Instant)>,
     /// `None` while a challenge is due.
     next_at: Option<Instant>,
     interval: Duration,
@@ -109,7 +109,7 @@ impl Route {
             if validation.sent.len() == PATH_CHALLENGES {
                 validation.sent.pop_front();
             }
-            validation.sent.push_back((data, full_size));
+            validation.sent.push_back((data, full_size, now));
             validation.next_at = Some(now + validation.interval);
             validation.interval = validation.interval * 3 / 2;
         }
@@ -123,18 +123,20 @@ impl Route {
     }
 
     /// A challenge that the amplification limit kept small proves the address but not the MTU, so
-    /// another follows (§8.2.1).
-    pub(crate) fn on_response(&mut self, data: ChallengeData) {
-        let Some(validation) = &mut self.validation else {
-            return;
-        };
-        let Some(&(_, full_size)) = validation.sent.iter().find(|sent| sent.0 == data) else {
-            return;
-        };
+    /// another follows (§8.2.1). Returns when the challenge left, if it is one of this route's.
+    pub(crate) fn on_response(&mut self, data: ChallengeData) -> Option<Instant> {
+        let validation = self.validation.as_mut()?;
+        let &(_, full_size, sent_at) = validation.sent.iter().find(|sent| sent.0 == data)?;
         self.validated = true;
         validation.sent.clear();
         validation.next_at = None;
         self.validation.take_if(|_| full_size);
+        Some(sent_at)
+    }
+
+    /// Whether the peer has answered, and the base size gets through.
+    pub(crate) fn is_proven(&self) -> bool {
+        self.validated && self.validation.is_none()
     }
 
     pub(crate) fn timeout(&self) -> Option<Instant> {

@@ -442,21 +442,28 @@ impl Endpoint {
     }
 
     fn exchange_ids(&mut self, handle: ConnectionHandle, connection: &mut Connection) {
-        let path = &mut connection.path;
-        for _ in 0..path.local_ids.shortfall() {
-            let (id, token) = self.issue_id(handle);
-            path.local_ids.add_and_announce(id, token);
+        let mut tokens_changed = false;
+        for path in connection.all_paths_mut() {
+            for _ in 0..path.local_ids.shortfall() {
+                let (id, token) = self.issue_id(handle);
+                path.local_ids.add_and_announce(id, token);
+            }
+            let registered = self.connections.entry(handle).or_default();
+            for id in path.local_ids.retired.drain(..) {
+                self.ids.remove(&id);
+                registered.ids.retain(|other| *other != id);
+            }
+            tokens_changed |= std::mem::take(&mut path.remote_ids.tokens_changed);
         }
-        let registered = self.connections.entry(handle).or_default();
-        for id in path.local_ids.retired.drain(..) {
-            self.ids.remove(&id);
-            registered.ids.retain(|other| *other != id);
-        }
-        if std::mem::take(&mut path.remote_ids.tokens_changed) {
+        if tokens_changed {
+            let registered = self.connections.entry(handle).or_default();
             for token in registered.reset_tokens.drain(..) {
                 self.reset_tokens.remove(&token);
             }
-            for token in path.remote_ids.tokens() {
+            for token in connection
+                .all_paths()
+                .flat_map(|path| path.remote_ids.tokens())
+            {
                 if let Entry::Vacant(entry) = self.reset_tokens.entry(token) {
                     entry.insert(handle);
                     registered.reset_tokens.push(token);

@@ -39,7 +39,7 @@ pub(crate) struct ReceivedPackets {
 }
 
 /// As the peer's last ACK_FREQUENCY frame set it.
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy)]
 struct Policy {
     sequence: Option<u64>,
     threshold: u64,
@@ -157,6 +157,10 @@ impl ReceivedPackets {
                 reordering: request.reordering,
             };
         }
+    }
+
+    pub(crate) fn copy_policy(&mut self, from: &Self) {
+        self.policy = from.policy;
     }
 
     /// Whether there is anything to acknowledge, if a packet leaves anyway.

@@ -6,8 +6,10 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::received::Report;
+use crate::PathId;
 use crate::error::{Code, TransportError};
 use crate::limits::{BASE_MTU, LOST_PACKETS, SENT_ACK_ONLY_PACKETS, SENT_PACKETS};
+use crate::path::standing::Signal;
 use crate::stream::Control;
 use crate::wire::ack::EcnCounts;
 use crate::wire::frame::Chunk;
@@ -22,8 +24,9 @@ pub(crate) enum SentFrame {
     Ack(Report),
     HandshakeDone,
     NewToken,
-    NewConnectionId(u64),
-    RetireConnectionId(u64),
+    Path(PathId, Signal),
+    MaxPathId(PathId),
+    Addresses(u64),
     AckFrequency(u64),
 }
 
@@ -48,6 +51,8 @@ struct SentPacket {
     traits: Traits,
     /// Acknowledged, lost, or never sent.
     settled: bool,
+    /// Whether another path has had the chance to carry its data too.
+    copied: bool,
 }
 
 /// A packet that was declared lost and may yet be acknowledged.
@@ -170,6 +175,9 @@ pub(crate) struct SentPackets {
     /// Numbers that no honest peer can acknowledge.
     unsent: Range<u64>,
     ack_eliciting: u64,
+    /// No packet below these is left to be queued for other paths, or to be copied to one.
+    requeued_below: u64,
+    copied_below: u64,
     pub(crate) largest_acked: Option<u64>,
     pub(crate) last_ack_eliciting_at: Option<Instant>,
     /// When the next overtaken packet reaches the time threshold.
@@ -211,6 +219,7 @@ impl SentPackets {
             size,
             traits,
             settled: false,
+            copied: false,
         });
         if traits.ack_eliciting {
             self.ack_eliciting += 1;
@@ -374,6 +383,64 @@ impl SentPackets {
         oldest
             .flat_map(resendable)
             .for_each(|frame| out.push(frame));
+    }
+
+    /// When the oldest packet left that awaits acknowledgement and that none has overtaken.
+    pub(crate) fn oldest_unanswered(&self) -> Option<Instant> {
+        let mut packets = self.since(self.largest_acked.unwrap_or(0));
+        let awaited = |p: &&SentPacket| !p.settled && p.traits.ack_eliciting && !p.traits.mtu_probe;
+        self.awaits_ack()
+            .then(|| Some(packets.find(awaited)?.sent_at))?
+    }
+
+    /// Copies out the frames of every unsettled packet, once. The packets stay in flight.
+    pub(crate) fn requeue(&mut self, out: &mut Settled) {
+        let unsettled = self
+            .since(self.requeued_below)
+            .filter(|packet| !packet.settled);
+        unsettled
+            .flat_map(|packet| self.frames_of(packet))
+            .for_each(|frame| out.push(frame));
+        (self.requeued_below, self.copied_below) = (self.next_number(), self.next_number());
+    }
+
+    /// Whether [`copy_out`](Self::copy_out) may have something.
+    pub(crate) fn has_uncopied(&self) -> bool {
+        self.awaits_ack() && self.copied_below < self.next_number()
+    }
+
+    /// Copies out the frames of about `bytes` of the newest unsettled packets from number `first`
+    /// on, but none twice.
+    pub(crate) fn copy_out(&mut self, first: u64, bytes: u64, out: &mut Settled) {
+        let is_due = |p: &SentPacket| !p.settled && !p.copied && p.traits.ack_eliciting;
+        let lowest = first
+            .max(self.copied_below)
+            .saturating_sub(self.first_number) as usize;
+        let (mut start, mut taken) = (self.packets.len(), 0);
+        while start > lowest && taken < bytes {
+            start -= 1;
+            let packet = &self.packets[start];
+            taken += if is_due(packet) {
+                packet.size.into()
+            } else {
+                0
+            };
+        }
+        for at in start..self.packets.len() {
+            if is_due(&self.packets[at]) {
+                self.packets[at].copied = true;
+                self.frames_of(&self.packets[at])
+                    .for_each(|frame| out.push(frame));
+            }
+        }
+        if start == lowest && first <= self.copied_below {
+            self.copied_below = self.next_number();
+        }
+    }
+
+    fn since(&self, first: u64) -> impl Iterator<Item = &SentPacket> {
+        self.packets
+            .range(first.saturating_sub(self.first_number) as usize..)
     }
 
     /// Gives up on every packet, none of which the peer can have read. Returns the bytes that

@@ -22,6 +22,13 @@ pub trait Scheduler: Send + 'static {
     ///
     /// `None`, or a path with no room, holds the data back until the connection is next driven.
     fn pick(&mut self, paths: &[PathView], waiting: u64) -> Option<Burst>;
+
+    /// Nothing waits, but `slow` has data in flight: names a path to repeat that data on, as far
+    /// as it has room. By default there is none.
+    fn hedge(&mut self, paths: &[PathView], slow: &PathView) -> Option<PathId> {
+        let _ = (paths, slow);
+        None
+    }
 }
 
 /// What a scheduler sees of one path.
@@ -90,7 +97,8 @@ impl Burst {
 #[non_exhaustive]
 pub enum Policy {
     /// Fills the path with the shortest round trip, and gives a slower one only what the faster
-    /// ones could not deliver as soon.
+    /// ones could not deliver as soon. When it runs out of data it repeats what a much slower path
+    /// still has in flight.
     #[default]
     LowestRtt,
     /// Gives each path that has room a burst in turn.

@@ -1,5 +1,7 @@
 //! The schedulers that [`Policy`](super::Policy) names.
 
+use std::time::Duration;
+
 use super::{Burst, PathView, Scheduler};
 use crate::{PathHealth, PathId, PathStatus};
 
@@ -42,6 +44,14 @@ impl Scheduler for LowestRtt {
             .map(delivered_sooner)
             .fold(waiting, u64::saturating_sub);
         (surplus > 0).then(|| Burst::new(chosen.id, surplus.min(chosen.room)))
+    }
+
+    /// The estimates above can be wrong, and a loss on a slow path is slow to repair.
+    fn hedge(&mut self, paths: &[PathView], slow: &PathView) -> Option<PathId> {
+        /// A smaller gain is not worth sending anything twice.
+        const LEAST_GAIN: Duration = Duration::from_millis(5);
+        let fastest = candidates(paths).min_by_key(|path| path.rtt)?;
+        (slow.rtt > fastest.rtt * 3 / 2 + LEAST_GAIN).then_some(fastest.id)
     }
 }
 

@@ -3,6 +3,7 @@
 //!
 //! - `recv` and `read` are the receiving half, as the peer and the application see it.
 //! - `send` and `write` are the sending half, likewise.
+//! - `pinned` and `spread` serve a carrier that has several paths.
 //! - `control` turns pending flow-control and reset signals into frames.
 
 use std::collections::VecDeque;
@@ -22,6 +23,7 @@ use crate::{Event, Side, TransportConfig};
 mod control;
 mod error;
 mod id;
+mod pinned;
 mod pool;
 mod queue;
 mod read;
@@ -29,6 +31,7 @@ mod recv;
 mod recv_buffer;
 mod send;
 mod send_buffer;
+mod spread;
 mod window;
 mod write;
 
@@ -206,7 +209,7 @@ impl Streams {
     /// followed by driving the connection.
     #[inline]
     pub fn needs_driving(&self) -> bool {
-        self.has_control() || self.has_data() || !self.events.is_empty()
+        self.has_control() || self.has_data() || self.has_pinned_data() || !self.events.is_empty()
     }
 
     pub(crate) fn poll_event(&mut self) -> Option<Event> {
@@ -287,6 +290,7 @@ impl Streams {
 
     pub(crate) fn add_stats(&self, stats: &mut crate::ConnectionStats) {
         stats.stream_bytes_sent = self.sender.sent;
+        stats.stream_bytes_resent = self.sender.resent;
         stats.stream_bytes_received = self.receiver.received;
         stats.bytes_copied = self.receiver.copied;
         stats.receive_window = self.receiver.window.size;

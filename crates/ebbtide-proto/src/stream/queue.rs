@@ -17,6 +17,18 @@ impl SendQueue {
         self.levels.first()?.1.front().copied()
     }
 
+    pub(super) fn top_priority(&self) -> Option<i32> {
+        self.first().and(self.levels.first()).map(|level| level.0)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.levels.iter().map(|(_, level)| level.len()).sum()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = StreamId> {
+        self.levels.iter().flat_map(|(_, level)| level).copied()
+    }
+
     pub(super) fn push(&mut self, priority: i32, id: StreamId) {
         self.level(priority).push_back(id);
     }

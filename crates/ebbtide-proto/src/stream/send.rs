@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::pinned::Lane;
 use super::queue::SendQueue;
 use super::send_buffer::SendBuffer;
 use super::{Control, Dir, Half, StreamId, StreamMap, Streams};
@@ -9,7 +10,7 @@ use crate::error::TransportError;
 use crate::limits::{MIN_CONNECTION_BACKLOG, MIN_STREAM_BACKLOG};
 use crate::wire::frame::Chunk;
 use crate::wire::params::Params;
-use crate::{Event, Side, VarInt};
+use crate::{Event, PathId, Side, VarInt};
 
 /// What a stream sends before the next of equal priority has its turn. A run of packets keeps the
 /// receiver's writes in one place.
@@ -40,7 +41,8 @@ pub(super) struct Sender {
     /// Streams with new data and credit of their own.
     pub(super) fresh: SendQueue,
     /// Streams with frames that need no credit: retransmissions and empty ones.
-    urgent: VecDeque<StreamId>,
+    pub(super) urgent: VecDeque<StreamId>,
+    pub(super) lanes: Vec<Lane>,
     turn_used: u32,
     /// Whether to keep quiceh's rules: one STREAM frame a packet, retransmitted with its original
     /// boundaries and FIN bit, and a late FIN in an empty frame once all data has arrived.
@@ -49,6 +51,7 @@ pub(super) struct Sender {
     initial_limits: [u64; 3],
     pub(super) limit: u64,
     pub(super) sent: u64,
+    pub(super) resent: u64,
     /// The limit at which we last said that we were blocked.
     blocked_at: Option<u64>,
     /// Bytes written and not yet acknowledged.
@@ -75,7 +78,8 @@ pub(super) struct Send {
     pub(super) priority: i32,
     pub(super) in_one_run: bool,
     pub(super) is_fresh: bool,
-    is_urgent: bool,
+    pub(super) is_urgent: bool,
+    pub(super) pin: Option<PathId>,
     /// The last bytes first went out with the FIN, so quiceh cannot have them without it.
     fin_with_data: bool,
     pub(super) writer_waiting: bool,
@@ -129,7 +133,7 @@ impl Send {
     }
 
     #[inline]
-    fn credit(&self) -> u64 {
+    pub(super) fn credit(&self) -> u64 {
         self.limit.saturating_sub(self.buffer.sent())
     }
 
@@ -166,7 +170,7 @@ impl Send {
 
 /// A stream whose data still matters.
 #[inline]
-fn unless_reset(streams: &mut StreamMap<Send>, id: StreamId) -> Option<&mut Send> {
+pub(super) fn unless_reset(streams: &mut StreamMap<Send>, id: StreamId) -> Option<&mut Send> {
     let stream = streams.get_mut(&id)?;
     stream.reset.is_none().then_some(stream)
 }
@@ -238,9 +242,10 @@ impl Streams {
         while let Some(&id) = sender.urgent.front() {
             if let Some(stream) = sender.streams.get_mut(&id) {
                 while let Some(offer) = stream.urgent_offer(id, sender.strict) {
-                    if stream.emit(&offer, sender.strict, sink).is_none() {
+                    let Some(len) = stream.emit(&offer, sender.strict, sink) else {
                         return;
-                    }
+                    };
+                    sender.resent += u64::from(len);
                 }
                 stream.is_urgent = false;
             }
@@ -308,28 +313,32 @@ impl Streams {
         let Some(stream) = sender.streams.get_mut(&id) else {
             return;
         };
-        if !stream.is_urgent && stream.urgent_offer(id, sender.strict).is_some() {
-            stream.is_urgent = true;
-            sender.urgent.push_back(id);
+        let turns_urgent = !stream.is_urgent && stream.urgent_offer(id, sender.strict).is_some();
+        let has_new = !stream.is_fresh && stream.buffer.unsent() > 0;
+        let turns_fresh = has_new && stream.credit() > 0;
+        stream.is_urgent |= turns_urgent;
+        stream.is_fresh |= turns_fresh;
+        if has_new && !turns_fresh && stream.blocked_at.replace(stream.limit) != Some(stream.limit)
+        {
+            self.control.push_back(Control::StreamDataBlocked(id));
         }
-        if stream.is_fresh || stream.buffer.unsent() == 0 {
-            return;
+        let (pin, priority, in_one_run) = (stream.pin, stream.priority, stream.in_one_run);
+        let (fresh, urgent) = sender.queues(pin);
+        if turns_urgent {
+            urgent.push_back(id);
         }
-        if stream.credit() > 0 {
-            stream.is_fresh = true;
-            match stream.in_one_run {
-                true => sender.fresh.push_by_age(stream.priority, id),
-                false => sender.fresh.push(stream.priority, id),
+        if turns_fresh {
+            match in_one_run {
+                true => fresh.push_by_age(priority, id),
+                false => fresh.push(priority, id),
             }
             self.report_blocked();
-        } else if stream.blocked_at.replace(stream.limit) != Some(stream.limit) {
-            self.control.push_back(Control::StreamDataBlocked(id));
         }
     }
 
     fn report_blocked(&mut self) {
         let sender = &mut self.sender;
-        let blocked = sender.sent >= sender.limit && sender.fresh.first().is_some();
+        let blocked = sender.sent >= sender.limit && sender.has_fresh();
         if blocked && sender.blocked_at.replace(sender.limit) != Some(sender.limit) {
             self.control.push_back(Control::DataBlocked);
         }
@@ -438,7 +447,8 @@ impl Streams {
         stream.fin = Fin::Open;
         stream.reset = Some(Reset { code, acked: false });
         if std::mem::take(&mut stream.is_fresh) {
-            self.sender.fresh.remove(stream.priority, id);
+            let (pin, priority) = (stream.pin, stream.priority);
+            self.sender.queues(pin).0.remove(priority, id);
         }
         self.control.push_back(Control::Reset(id));
         self.on_freed(freed);

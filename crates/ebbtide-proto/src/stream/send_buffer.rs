@@ -85,6 +85,15 @@ impl SendBuffer {
         Some(lost.start..boundary.map_or(lost.end, |at| lost.end.min(*at)))
     }
 
+    pub(crate) fn lost(&self) -> impl Iterator<Item = Range<u64>> {
+        self.lost.iter()
+    }
+
+    pub(crate) fn first_unacked(&self, range: Range<u64>) -> Option<Range<u64>> {
+        self.acked
+            .first_missing(range.start.max(self.delivered)..range.end)
+    }
+
     /// Copies the bytes at `offset` into a packet, and notes them as sent.
     #[inline]
     pub(crate) fn transmit(&mut self, offset: u64, mut out: &mut [u8]) {

@@ -80,10 +80,11 @@ impl Streams {
 
     fn reorder(&mut self, id: StreamId, change: impl FnOnce(&mut Send)) {
         if let Some(stream) = self.sender.streams.get_mut(&id) {
-            if std::mem::take(&mut stream.is_fresh) {
-                self.sender.fresh.remove(stream.priority, id);
-            }
+            let (pin, priority) = (stream.pin, stream.priority);
             change(stream);
+            if std::mem::take(&mut stream.is_fresh) {
+                self.sender.queues(pin).0.remove(priority, id);
+            }
             self.schedule(id);
         }
     }

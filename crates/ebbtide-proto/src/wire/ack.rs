@@ -22,9 +22,15 @@ pub(crate) struct Ack<R> {
 
 impl<R: Iterator<Item = Range<u64>> + Clone> Encode for Ack<R> {
     fn encode(&self, out: &mut impl Sink) {
+        out.varint(0x02 + u64::from(self.ecn.is_some()));
+        self.encode_fields(out);
+    }
+}
+
+impl<R: Iterator<Item = Range<u64>> + Clone> Ack<R> {
+    pub(super) fn encode_fields(&self, out: &mut impl Sink) {
         let mut ranges = self.ranges.clone();
         let mut above = ranges.next().expect("an ACK has a range");
-        out.varint(0x02 + u64::from(self.ecn.is_some()));
         out.varint(above.end - 1);
         out.varint(self.delay);
         out.varint(ranges.clone().count() as u64);

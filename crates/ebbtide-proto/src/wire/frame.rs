@@ -1,8 +1,9 @@
-//! Frames (RFC 9000 §19, RFC 9221, draft-ietf-quic-ack-frequency), in either direction.
+//! Frames (RFC 9000 §19, RFC 9221, RFC 10069, draft-ietf-quic-ack-frequency), in either direction.
 
 use super::ack::{Ack, AckRanges};
 use super::connection_id::{ConnectionId, ResetToken};
 use super::cursor::{Encode, Reader, Sink};
+use super::multipath::PathFrame;
 use super::varint::VarInt;
 use crate::error::{Code, TransportError};
 use crate::limits::MAX_STREAM_COUNT;
@@ -12,6 +13,8 @@ const STREAM: u64 = 0x08;
 const STREAM_FIN: u64 = 1;
 const STREAM_LEN: u64 = 2;
 const STREAM_OFF: u64 = 4;
+/// Our own, which a client asks for with the transport parameter of the same number.
+pub(super) const ADDRESSES: u64 = 0xebb7_1de1;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Frame<'a> {
@@ -49,6 +52,10 @@ pub(crate) enum Frame<'a> {
     ImmediateAck,
     Datagram(&'a [u8]),
     AckFrequency(AckFrequency),
+    /// A multipath frame and its path ID, which has yet to be checked.
+    Path(u64, PathFrame<'a>),
+    /// A sequence number, and a server's further addresses.
+    Addresses(u64, &'a [u8]),
 }
 
 /// A piece of a stream: what a STREAM frame says about its data.
@@ -73,6 +80,25 @@ pub(crate) struct NewConnectionId {
     pub(crate) retire_prior_to: u64,
     pub(crate) id: ConnectionId,
     pub(crate) reset_token: ResetToken,
+}
+
+impl NewConnectionId {
+    pub(super) fn read<const R: bool>(from: &mut Reader<'_, R>) -> Option<Self> {
+        let sequence = from.varint()?;
+        Some(Self {
+            sequence,
+            retire_prior_to: from.varint().filter(|prior| *prior <= sequence)?,
+            id: ConnectionId::new(from.short_prefixed().filter(|id| !id.is_empty())?)?,
+            reset_token: from.array()?,
+        })
+    }
+
+    pub(super) fn encode_fields(&self, out: &mut impl Sink) {
+        out.varint(self.sequence);
+        out.varint(self.retire_prior_to);
+        out.short_prefixed(&self.id);
+        out.bytes(&self.reset_token);
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -118,11 +144,16 @@ impl<'a> Frame<'a> {
             Self::ImmediateAck => 0x1f,
             Self::Datagram(_) => 0x31,
             Self::AckFrequency(_) => 0xaf,
+            Self::Path(_, frame) => frame.type_code(),
+            Self::Addresses(..) => ADDRESSES,
         }
     }
 
     pub(crate) fn is_ack_eliciting(&self) -> bool {
-        !matches!(self, Self::Padding(_) | Self::Ack(_) | Self::Close(_))
+        !matches!(
+            self,
+            Self::Padding(_) | Self::Ack(_) | Self::Path(_, PathFrame::Ack(_)) | Self::Close(_)
+        )
     }
 
     /// Whether the frame may test a path without moving the connection to it (RFC 9000 §9.1).
@@ -130,7 +161,11 @@ impl<'a> Frame<'a> {
         use Frame::{NewConnectionId, Padding, PathChallenge, PathResponse};
         matches!(
             self,
-            Padding(_) | PathChallenge(_) | PathResponse(_) | NewConnectionId(_)
+            Padding(_)
+                | PathChallenge(_)
+                | PathResponse(_)
+                | NewConnectionId(_)
+                | Self::Path(_, PathFrame::NewConnectionId(_))
         )
     }
 
@@ -173,15 +208,7 @@ impl<'a> Frame<'a> {
             0x14 => Self::DataBlocked(from.varint()?),
             0x15 => Self::StreamDataBlocked(StreamId(from.varint()?), from.varint()?),
             0x16 | 0x17 => Self::StreamsBlocked(dir, from.varint().filter(stream_count)?),
-            0x18 => {
-                let sequence = from.varint()?;
-                Self::NewConnectionId(NewConnectionId {
-                    sequence,
-                    retire_prior_to: from.varint().filter(|prior| *prior <= sequence)?,
-                    id: ConnectionId::new(from.short_prefixed().filter(|id| !id.is_empty())?)?,
-                    reset_token: from.array()?,
-                })
-            }
+            0x18 => Self::NewConnectionId(NewConnectionId::read(from)?),
             0x19 => Self::RetireConnectionId(from.varint()?),
             0x1a => Self::PathChallenge(from.array()?),
             0x1b => Self::PathResponse(from.array()?),
@@ -204,7 +231,8 @@ impl<'a> Frame<'a> {
                 max_delay_micros: from.varint()?,
                 reordering: from.varint()?,
             }),
-            _ => return None,
+            ADDRESSES => Self::Addresses(from.varint()?, from.prefixed()?),
+            _ => Self::Path(from.varint()?, PathFrame::read(code, from)?),
         })
     }
 }
@@ -264,7 +292,8 @@ impl Encode for Frame<'_> {
                 final_size,
             } => fields(&[id.0, code.0, final_size]),
             Self::StopSending { id, code } => fields(&[id.0, code.0]),
-            Self::Crypto { offset, data } => {
+            Self::Path(id, ref frame) => frame.encode(id, out),
+            Self::Crypto { offset, data } | Self::Addresses(offset, data) => {
                 fields(&[offset]);
                 out.prefixed(data);
             }
@@ -289,9 +318,8 @@ impl Encode for Frame<'_> {
                 fields(&[id.0, limit]);
             }
             Self::NewConnectionId(new) => {
-                fields(&[new.sequence, new.retire_prior_to]);
-                out.short_prefixed(&new.id);
-                out.bytes(&new.reset_token);
+                fields(&[]);
+                new.encode_fields(out);
             }
             Self::PathChallenge(data) | Self::PathResponse(data) => {
                 fields(&[]);

@@ -5,6 +5,7 @@ pub(crate) mod connection_id;
 pub(crate) mod cursor;
 pub(crate) mod frame;
 pub(crate) mod header;
+pub(crate) mod multipath;
 pub(crate) mod params;
 pub(crate) mod protected;
 pub(crate) mod varint;

@@ -4,11 +4,12 @@ use std::net::{SocketAddr, SocketAddrV4, SocketAddrV6};
 
 use super::connection_id::{ConnectionId, ResetToken};
 use super::cursor::{Forward, Reader, Sink};
+use super::frame::ADDRESSES;
 use super::header::version_list;
 use super::varint::varint_len;
-use crate::Side;
 use crate::error::{Code, TransportError};
 use crate::limits::{BASE_MTU, MAX_STREAM_COUNT, MAX_UDP_PAYLOAD};
+use crate::{PathId, Side};
 
 const ORIGINAL_DESTINATION_ID: u64 = 0x00;
 const RESET_TOKEN: u64 = 0x02;
@@ -17,6 +18,7 @@ const PREFERRED_ADDRESS: u64 = 0x0d;
 const INITIAL_SOURCE_ID: u64 = 0x0f;
 const RETRY_SOURCE_ID: u64 = 0x10;
 const VERSION_INFORMATION: u64 = 0x11;
+const MAX_PATH_ID: u64 = 0x3e;
 const GREASE_QUIC_BIT: u64 = 0x2ab2;
 const MIN_ACK_DELAY: u64 = 0xff04_de1b;
 /// Our own: the sender of this parameter takes VReverso packets without quiceh's sender rules.
@@ -31,6 +33,10 @@ macro_rules! params {
             $($(#[$doc])* pub(crate) $name: u64,)*
             /// In microseconds. Its presence announces ACK frequency support.
             pub(crate) min_ack_delay: Option<u64>,
+            /// Its presence announces Multipath QUIC (RFC 10069 §2.1).
+            pub(crate) max_path_id: Option<PathId>,
+            /// Whether a client wants ADDRESSES frames.
+            pub(crate) takes_addresses: bool,
             pub(crate) disable_migration: bool,
             pub(crate) grease_quic_bit: bool,
             pub(crate) relaxed_reverso: bool,
@@ -47,6 +53,8 @@ macro_rules! params {
                 Self {
                     $($name: $default,)*
                     min_ack_delay: None,
+                    max_path_id: None,
+                    takes_addresses: false,
                     disable_migration: false,
                     grease_quic_bit: false,
                     relaxed_reverso: false,
@@ -118,6 +126,9 @@ impl Params {
         if let Some(delay) = self.min_ack_delay {
             write_integer(&mut out, MIN_ACK_DELAY, delay);
         }
+        if let Some(limit) = self.max_path_id {
+            write_integer(&mut out, MAX_PATH_ID, limit.into());
+        }
         let preferred_address = self.preferred_address.as_ref().map(|p| p.to_bytes());
         let versions = self.versions.as_ref().map(VersionInformation::to_bytes);
         let flag = |set: bool| set.then_some(&[][..]);
@@ -126,6 +137,7 @@ impl Params {
             (GREASE_QUIC_BIT, flag(self.grease_quic_bit)),
             (RESERVED, flag(self.grease_quic_bit)),
             (RELAXED_REVERSO, flag(self.relaxed_reverso)),
+            (ADDRESSES, flag(self.takes_addresses)),
             (
                 ORIGINAL_DESTINATION_ID,
                 self.original_destination_id.as_deref(),
@@ -188,6 +200,8 @@ impl Params {
             GREASE_QUIC_BIT => self.grease_quic_bit = flag?,
             // The value is free for later revisions of relaxed mode.
             RELAXED_REVERSO => self.relaxed_reverso = true,
+            ADDRESSES => self.takes_addresses = true,
+            MAX_PATH_ID => self.max_path_id = Some(PathId(integer(value)?.try_into().ok()?)),
             MIN_ACK_DELAY => self.min_ack_delay = Some(integer(value)?),
             ORIGINAL_DESTINATION_ID => {
                 self.original_destination_id = Some(ConnectionId::new(value)?)
@@ -211,6 +225,7 @@ impl Params {
             ack_delay_exponent: fresh.ack_delay_exponent,
             max_ack_delay: fresh.max_ack_delay,
             min_ack_delay: None,
+            max_path_id: None,
             grease_quic_bit: false,
             ..self
         }

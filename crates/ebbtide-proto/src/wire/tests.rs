@@ -12,13 +12,14 @@ use super::frame::{
     AckFrequency, Chunk, Close, Frame, Frames, NewConnectionId, StreamHead, sole_stream_frame,
 };
 use super::header::{Invariants, LongPacket, PacketKind, long_first_byte, version_list};
+use super::multipath::{AckFor, PathFrame};
 use super::params::{Params, PreferredAddress, VersionInformation};
 use super::protected::{self, Extension, HEADER_STREAM_IDS, Truncated};
 use crate::error::Code;
-use crate::{Dir, Side, StreamId, VarInt, Version};
+use crate::{Dir, PathStatus, Side, StreamId, VarInt, Version};
 
 /// The kinds of frame that [`frame`] makes: all but ACK, which only parsing can make.
-const FRAME_KINDS: u8 = 22;
+const FRAME_KINDS: u8 = 31;
 
 /// Runs `check` on many seeds, and names the one that fails.
 fn for_many_seeds(check: impl Fn(&mut Rng) + std::panic::RefUnwindSafe) {
@@ -93,6 +94,18 @@ fn frame<'a>(rng: &mut Rng, kind: u8, data: &'a [u8]) -> Frame<'a> {
         18 => Frame::HandshakeDone,
         19 => Frame::ImmediateAck,
         20 => Frame::Datagram(data),
+        21 => Frame::Addresses(a, data),
+        22 => Frame::Path(a, PathFrame::Abandon(code)),
+        23 => Frame::Path(a, PathFrame::Status(PathStatus::Backup, b)),
+        24 => Frame::Path(a, PathFrame::Status(PathStatus::Available, b)),
+        25 => match frame(rng, 13, data) {
+            Frame::NewConnectionId(new) => Frame::Path(a, PathFrame::NewConnectionId(new)),
+            other => panic!("made {other:?}"),
+        },
+        26 => Frame::Path(a, PathFrame::RetireConnectionId(b)),
+        27 => Frame::Path(a, PathFrame::MaxPathId),
+        28 => Frame::Path(a, PathFrame::PathsBlocked),
+        29 => Frame::Path(a, PathFrame::IdsBlocked(b)),
         _ => Frame::AckFrequency(AckFrequency {
             sequence: a,
             threshold: b,
@@ -202,6 +215,11 @@ fn acknowledgements_round_trip_in_both_directions() {
             assert_eq!((read.delay, read.ecn), (delay, ecn));
             assert_eq!(read.ranges.clone().collect::<Vec<_>>(), ranges);
             assert_eq!(payload(&parsed, reversed), encoded);
+
+            let encoded = payload(&[AckFor(Some(7.into()), ack[0].clone())], reversed);
+            let expected = [Frame::Path(7, PathFrame::Ack(read.clone()))];
+            assert_eq!(parse(&encoded, reversed), expected);
+            assert_eq!(payload(&expected, reversed), encoded);
         }
     });
 }
@@ -387,6 +405,8 @@ fn params(rng: &mut Rng, sender: Side) -> Params {
         active_connection_ids: number(rng, 62).max(2),
         max_datagram_frame: number(rng, 62),
         min_ack_delay: rng.bool().then(|| rng.u64(..=max_ack_delay * 1000)),
+        max_path_id: rng.bool().then(|| rng.u32(..).into()),
+        takes_addresses: rng.bool(),
         disable_migration: rng.bool(),
         grease_quic_bit: rng.bool(),
         relaxed_reverso: rng.bool(),

@@ -230,7 +230,7 @@ impl Connection {
     }
 
     fn linger_until(&self, now: Instant) -> Instant {
-        now + 3 * self.probe_timeout(Space::Data)
+        now + 3 * self.longest_probe_timeout()
     }
 
     fn end(&mut self, now: Instant, state: State, reason: ConnectionError) {

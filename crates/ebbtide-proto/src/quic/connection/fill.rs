@@ -4,14 +4,17 @@ use std::time::Instant;
 
 use super::Connection;
 use super::close::Farewell;
-use crate::Event;
+use super::scheduling::Load;
 use crate::limits::BASE_MTU;
 use crate::quic::builder::{Builder, StreamSink};
+use crate::recovery::received::{ReceivedPackets, Report};
 use crate::recovery::sent::SentFrame;
 use crate::stream::Control;
 use crate::wire::cursor::Encode;
 use crate::wire::frame::Frame;
 use crate::wire::header::{PacketKind, Space};
+use crate::wire::multipath::AckFor;
+use crate::{Event, PathId};
 
 /// A CRYPTO frame's type, offset and length at their longest.
 const CRYPTO_FIELDS: usize = 1 + 8 + 4;
@@ -40,27 +43,27 @@ impl Connection {
     }
 
     /// Whether anything but stream data, datagrams and ACKs awaits a 1-RTT packet.
-    fn has_signals(&self) -> bool {
-        let (pending, path) = (&self.pending, &self.path);
+    pub(super) fn has_signals(&self) -> bool {
+        let pending = &self.pending;
         pending.ping
             || pending.handshake_done
             || pending.token.as_ref().is_some_and(|(_, due)| *due)
             || self.streams.has_control()
-            || path.local_ids.has_announcement()
-            || path.remote_ids.next_retirement().is_some()
-            || path.ack_requests.pending().is_some()
+            || self.has_path_signals()
+            || self.ack_requests.pending().is_some()
+            || self.announcement.as_ref().is_some_and(|list| list.due)
             || self.handshake.crypto[Space::Data as usize]
                 .next_outgoing()
                 .is_some()
     }
 
     /// Whether the first datagram fits a packet of `size`. One may wait while the MTU is in doubt.
-    fn has_datagram(&mut self, now: Instant, size: u16) -> bool {
+    pub(super) fn has_datagram(&mut self, now: Instant, size: u16) -> bool {
         if self.outgoing_datagrams.is_empty() {
             return false;
         }
         let max_len = self.max_datagram_size().unwrap_or(0);
-        let room = self.datagram_room(size);
+        let room = self.datagram_room(&self.path, size);
         let fits = self
             .outgoing_datagrams
             .peek(now, max_len)
@@ -126,7 +129,10 @@ impl Connection {
         if has_signals {
             return self.fill_mixed(now, builder, may_elicit);
         }
-        self.push_stream_data(builder);
+        match self.multipath.as_ref().map(|multipath| multipath.turn.load) {
+            None | Some(Load::Shared) => self.push_stream_data(builder),
+            Some(load) => self.fill_own(builder, load),
+        }
         false
     }
 
@@ -190,19 +196,13 @@ impl Connection {
 
     /// Adds an ACK, of as many ranges as fit in `room`.
     fn push_ack_within(&mut self, now: Instant, builder: &mut Builder<'_>, room: usize) {
-        let Some(space) = self.space_mut(builder.draft.kind.space()) else {
-            return;
-        };
-        let mut candidates = [usize::MAX, 16, 4, 1]
-            .into_iter()
-            .filter_map(|ranges| space.received.ack(now, ranges));
-        let pushed = candidates
-            .find(|ack| ack.encoded_len() <= room)
-            .is_some_and(|ack| builder.push_passive(&ack));
-        drop(candidates);
-        if pushed {
-            let report = space.received.on_ack_sent();
+        let named = self.multipath.is_some() && builder.draft.kind == PacketKind::OneRtt;
+        let path = named.then_some(self.path.id);
+        if let Some(space) = self.space_mut(builder.draft.kind.space())
+            && let Some(report) = push_ack_of(&mut space.received, path, now, builder, room)
+        {
             space.sent.record_frame(SentFrame::Ack(report));
+            self.path.standing.ack_elsewhere = named && self.path.is_open() && !self.path.works();
         }
     }
 
@@ -239,9 +239,9 @@ impl Connection {
         if builder.draft.kind == PacketKind::OneRtt {
             self.push_connection_signals(builder);
         }
-        while builder.room() >= Control::MAX_FRAME_LEN
-            && let Some((control, frame)) =
-                self.streams.next_control(now, self.path.link.rtt.smoothed)
+        while self.streams.has_control()
+            && builder.room() >= Control::MAX_FRAME_LEN
+            && let Some((control, frame)) = self.streams.next_control(now, self.longest_rtt())
         {
             self.push_reliable(builder, &frame, SentFrame::Control(control));
         }
@@ -255,32 +255,16 @@ impl Connection {
             self.pending.handshake_done =
                 !self.push_reliable(builder, &Frame::HandshakeDone, SentFrame::HandshakeDone);
         }
-        while let Some(new) = self.path.local_ids.next_announcement()
-            && self.push_reliable(
-                builder,
-                &Frame::NewConnectionId(new),
-                SentFrame::NewConnectionId(new.sequence),
-            )
-        {
-            self.path.local_ids.on_announced();
-        }
-        while let Some(sequence) = self.path.remote_ids.next_retirement()
-            && self.push_reliable(
-                builder,
-                &Frame::RetireConnectionId(sequence),
-                SentFrame::RetireConnectionId(sequence),
-            )
-        {
-            self.path.remote_ids.on_retirement_sent();
-        }
-        if let Some(request) = self.path.ack_requests.pending()
+        self.push_path_signals(builder);
+        self.push_announcement(builder);
+        if let Some(request) = self.ack_requests.pending()
             && self.push_reliable(
                 builder,
                 &Frame::AckFrequency(request),
                 SentFrame::AckFrequency(request.sequence),
             )
         {
-            self.path.ack_requests.on_sent();
+            self.ack_requests.on_sent();
         }
         if let Some((token, due @ true)) = &mut self.pending.token
             && builder.push(&Frame::NewToken(token))
@@ -329,4 +313,20 @@ impl Connection {
         }
         fits
     }
+}
+
+/// Adds an ACK, or a PATH_ACK for `path`, of as many ranges as fit in `room`.
+pub(super) fn push_ack_of(
+    received: &mut ReceivedPackets,
+    path: Option<PathId>,
+    now: Instant,
+    builder: &mut Builder<'_>,
+    room: usize,
+) -> Option<Report> {
+    let pushed = [usize::MAX, 16, 4, 1]
+        .into_iter()
+        .filter_map(|ranges| Some(AckFor(path, received.ack(now, ranges)?)))
+        .find(|ack| ack.encoded_len() <= room)
+        .is_some_and(|ack| builder.push_passive(&ack));
+    pushed.then(|| received.on_ack_sent())
 }

@@ -15,7 +15,8 @@ use crate::recovery::received::MIN_ACK_DELAY;
 use crate::stream::{Arrival, Outcome};
 use crate::wire::frame::{AckFrequency, Frame, Frames, NewConnectionId, sole_stream_frame};
 use crate::wire::header::{PacketKind, Space};
-use crate::{Event, Side};
+use crate::wire::multipath::PathFrame;
+use crate::{Event, PathId, Side};
 
 /// What sorts of frame a packet held.
 #[derive(Debug, Default, Clone, Copy)]
@@ -131,7 +132,18 @@ impl Connection {
         space: Space,
         frame: &Frame<'_>,
     ) -> Result<(), TransportError> {
+        // RFC 9000's frames are about the initial path, whichever carries them (RFC 10069 §2.3).
+        let mut about_initial = |frame| self.on_frame_about(now, PathId::INITIAL, &frame);
         match *frame {
+            Frame::Ack(ref ack) if space == Space::Data => {
+                about_initial(PathFrame::Ack(ack.clone()))?
+            }
+            Frame::NewConnectionId(new) => about_initial(PathFrame::NewConnectionId(new))?,
+            Frame::RetireConnectionId(sequence) => {
+                about_initial(PathFrame::RetireConnectionId(sequence))?
+            }
+            Frame::Path(id, ref frame) => self.on_path_frame(now, id, frame)?,
+            Frame::Addresses(sequence, list) => self.on_addresses(sequence, list)?,
             Frame::Padding(_) | Frame::Ping | Frame::Stream(..) | Frame::Datagram(_) => {}
             // Credit is granted as it is earned, whether or not the peer asks.
             Frame::DataBlocked(_) | Frame::StreamsBlocked(..) => {}
@@ -148,8 +160,6 @@ impl Connection {
             Frame::MaxStreams(dir, limit) => self.streams.on_max_streams(dir, limit),
             Frame::StreamDataBlocked(id, _) => self.streams.on_stream_data_blocked(id)?,
             Frame::NewToken(token) => self.on_new_token(token),
-            Frame::NewConnectionId(new) => self.on_new_connection_id(&new)?,
-            Frame::RetireConnectionId(sequence) => self.path.local_ids.on_retire(sequence)?,
             Frame::PathChallenge(data) => self.on_path_challenge(route, data),
             Frame::PathResponse(data) => self.on_path_response(now, data),
             Frame::Close(close) => self.on_peer_close(now, &close),
@@ -171,8 +181,11 @@ impl Connection {
         }
     }
 
-    fn on_new_connection_id(&mut self, new: &NewConnectionId) -> Result<(), TransportError> {
-        if self.path.route.remote_id.id.is_empty() {
+    pub(super) fn on_new_connection_id(
+        &mut self,
+        new: &NewConnectionId,
+    ) -> Result<(), TransportError> {
+        if self.handshake.remote_id.is_some_and(|id| id.is_empty()) {
             return Err(
                 Code::PROTOCOL_VIOLATION.because("a new connection ID from a peer that uses none")
             );
@@ -202,21 +215,23 @@ impl Connection {
         {
             return Err(Code::PROTOCOL_VIOLATION.because("an acknowledgement delay out of range"));
         }
-        self.path.space.received.set_policy(request);
+        for path in self.all_paths_mut() {
+            path.space.received.set_policy(request);
+        }
         Ok(())
     }
 }
 
-/// RFC 9000 §12.4, table 3, and §12.5.
+/// RFC 9000 §12.4, table 3, and §12.5; RFC 10069 §4.
 fn is_allowed(frame: &Frame<'_>, kind: PacketKind, receiver: Side) -> bool {
     match frame {
         Frame::Padding(_) | Frame::Ping => true,
         Frame::Close(close) if close.frame_type.is_some() => true,
         Frame::Ack(_) | Frame::Crypto { .. } => kind != PacketKind::ZeroRtt,
-        Frame::NewToken(_) | Frame::HandshakeDone => {
+        Frame::NewToken(_) | Frame::HandshakeDone | Frame::Addresses(..) => {
             kind == PacketKind::OneRtt && receiver == Side::Client
         }
-        Frame::PathResponse(_) | Frame::AckFrequency(_) | Frame::ImmediateAck => {
+        Frame::PathResponse(_) | Frame::AckFrequency(_) | Frame::ImmediateAck | Frame::Path(..) => {
             kind == PacketKind::OneRtt
         }
         _ => matches!(kind, PacketKind::ZeroRtt | PacketKind::OneRtt),

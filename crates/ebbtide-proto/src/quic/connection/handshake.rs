@@ -1,5 +1,6 @@
 //! The handshake: TLS messages in and out, keys as they come and go, and transport parameters.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -64,6 +65,7 @@ pub(super) enum Role {
 pub(super) struct ClientRole {
     pub(super) config: ClientConfig,
     pub(super) name: ServerName<'static>,
+    pub(super) server_address: SocketAddr,
     /// What Initial packets carry, from a Retry or from an earlier connection.
     pub(super) token: Vec<u8>,
     /// The versions that the server may switch to; emptied once it has decided.
@@ -120,6 +122,14 @@ impl Handshake {
         match self.role {
             Role::Client(_) => Side::Client,
             Role::Server { .. } => Side::Server,
+        }
+    }
+
+    /// Where a client sent its first packet.
+    pub(super) fn server_address(&self) -> Option<SocketAddr> {
+        match &self.role {
+            Role::Client(client) => Some(client.server_address),
+            Role::Server { .. } => None,
         }
     }
 
@@ -319,6 +329,7 @@ impl Connection {
         }
         (self.handshake.complete, self.handshake.has_new_keys) = (true, true);
         self.streams.on_handshake_complete();
+        self.announce_configured_addresses();
         self.path
             .local_ids
             .set_peer_limit(self.peer.active_connection_ids);
@@ -426,6 +437,11 @@ impl Connection {
     /// The parameters authenticate the IDs that went in the clear (RFC 9000 §7.3).
     fn check_ids(&self, peer: &Params) -> Result<(), TransportError> {
         let handshake = &self.handshake;
+        let has_no_id = handshake.remote_id.is_some_and(|id| id.is_empty());
+        if has_no_id && peer.max_path_id.is_some() && self.config.max_paths > 1 {
+            // RFC 10069 §2.1
+            return Err(Code::PROTOCOL_VIOLATION.because("multipath needs connection IDs"));
+        }
         let from_server = (Some(handshake.original_destination), handshake.retry_source);
         let matches = peer.initial_source_id == handshake.remote_id
             && (self.side == Side::Server

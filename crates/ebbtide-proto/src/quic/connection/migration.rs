@@ -4,10 +4,12 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::Connection;
+use super::announce::is_plausible;
 use super::receive::Batch;
 use crate::path::RouteId;
 use crate::path::link::Link;
 use crate::path::route::{ChallengeData, Route};
+use crate::recovery::rtt::Rtt;
 use crate::{Addresses, Event, MigrateError, Side};
 
 impl Connection {
@@ -25,8 +27,9 @@ impl Connection {
             local,
             ..self.addresses()
         };
-        let ready =
-            self.handshake.confirmed && !self.path.alternates.iter().any(|route| route.wanted);
+        let ready = self.handshake.confirmed
+            && self.path.is_open()
+            && !self.path.alternates.iter().any(|route| route.wanted);
         if ready && self.probe_and_move(now, addresses) {
             return Ok(());
         }
@@ -41,7 +44,8 @@ impl Connection {
             local,
             ..self.addresses()
         };
-        let moves = self.side == Side::Client && addresses != self.addresses();
+        let moves =
+            self.side == Side::Client && self.path.is_open() && addresses != self.addresses();
         if !moves || !self.handshake.confirmed {
             self.pending.rebind = moves.then_some(local);
             return;
@@ -63,13 +67,14 @@ impl Connection {
     /// Switches to another of the peer's connection IDs, and has the peer switch to new ones of
     /// ours, so that no ID lasts the whole connection.
     pub fn rotate_connection_ids(&mut self) {
-        if self.handshake.confirmed {
-            self.path.route.remote_id = self
-                .path
-                .unlinkable_id()
-                .unwrap_or(self.path.route.remote_id);
-            self.path.settle_ids();
-            self.path.local_ids.rotate();
+        let confirmed = self.handshake.confirmed;
+        for path in self
+            .all_paths_mut()
+            .filter(|path| confirmed && path.is_open())
+        {
+            path.route.remote_id = path.unlinkable_id().unwrap_or(path.route.remote_id);
+            path.settle_ids();
+            path.local_ids.rotate();
         }
     }
 
@@ -88,12 +93,7 @@ impl Connection {
             .preferred_address
             .as_ref()
             .and_then(|address| address.instead_of(current.remote));
-        // §21.5.6: a distant server has no business aiming us at our own host.
-        let plausible = |remote: &SocketAddr| {
-            !remote.ip().is_multicast()
-                && (current.remote.ip().is_loopback() || !remote.ip().to_canonical().is_loopback())
-        };
-        if let Some(remote) = preferred.filter(plausible) {
+        if let Some(remote) = preferred.filter(|other| is_plausible(current.remote, *other)) {
             self.probe_and_move(now, Addresses { remote, ..current });
         }
     }
@@ -164,10 +164,20 @@ impl Connection {
 
     /// A response counts whichever route it came by (§8.2.3).
     pub(super) fn on_path_response(&mut self, now: Instant, data: ChallengeData) {
-        for route in std::iter::once(&mut self.path.route).chain(&mut self.path.alternates) {
-            route.on_response(data);
-        }
-        self.renew_link(now);
+        self.for_paths(
+            |_, path| path.is_routed(),
+            |this| {
+                let path = &mut this.path;
+                // RFC 9002 §6.2.2: no sample, but a better guess for the scheduler than the default.
+                if let Some(sent_at) = path.route.on_response(data).filter(|_| !path.is_open()) {
+                    path.link.rtt = Rtt::new(now.saturating_duration_since(sent_at));
+                }
+                path.alternates
+                    .iter_mut()
+                    .for_each(|route| _ = route.on_response(data));
+                this.renew_link(now);
+            },
+        );
     }
 
     pub(super) fn move_if_validated(&mut self, now: Instant) {
@@ -228,10 +238,19 @@ impl Connection {
         self.renew_link(now);
         tracing::debug!(addresses = ?self.addresses(), "migrated");
         // The server follows a client only once it sees a non-probing packet.
-        self.pending.ping = true;
+        match self.is_scheduling() {
+            true => self.path.standing.ping_due = true,
+            false => self.pending.ping = true,
+        }
         self.stats.migrations += 1;
-        self.notify(Event::Migrated);
-        self.offer_migration();
+        let primary = self.multipath.as_ref().map(|multipath| multipath.primary);
+        if primary.is_some() && self.path.is_open() {
+            self.report_path(now, Event::PathChanged(self.path.id));
+        }
+        if primary.is_none_or(|primary| primary == self.path.id) {
+            self.notify(Event::Migrated);
+            self.offer_migration();
+        }
     }
 
     fn renew_link(&mut self, now: Instant) {

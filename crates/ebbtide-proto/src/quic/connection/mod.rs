@@ -2,6 +2,7 @@
 //!
 //! Packets come in through `receive` and `frames`, and leave through `transmit` and `fill`.
 //! `handshake`, `recovery`, `migration`, `timers` and `close` each handle what they name.
+//! `paths`, `path_life`, `path_frames`, `scheduling`, `failover` and `announce` add multipath.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -12,36 +13,44 @@ use std::{fmt, io};
 use bytes::Bytes;
 use rustls::pki_types::CertificateDer;
 
+use self::announce::Announcement;
 use self::close::Lifecycle;
 use self::handshake::Handshake;
+use self::paths::Multipath;
 use super::datagram::{DatagramQueue, SendDatagramError, WhenFull};
 use super::landing::Predictor;
 use crate::crypto::key_update::OneRttKeys;
 use crate::path::Path;
-use crate::path::ecn::EcnState;
 use crate::path::ids::RemoteId;
 use crate::path::link::Link;
 use crate::path::route::Route;
 use crate::qlog::Qlog;
 use crate::recovery::PacketSpace;
+use crate::recovery::ack_frequency::AckRequests;
 use crate::recovery::sent::Settled;
 use crate::stream::{Pool, Streams};
 use crate::wire::header::{Space, TAG_LEN};
 use crate::wire::params::Params;
 use crate::wire::protected::Extension;
 use crate::{
-    Addresses, ConnectionId, ConnectionStats, Event, ExportError, HandshakeInfo, PathStats, Side,
+    Addresses, ConnectionId, ConnectionStats, Event, ExportError, HandshakeInfo, Side,
     TransportConfig, Version,
 };
 
+mod announce;
 mod close;
+mod failover;
 mod fill;
 mod frames;
 mod handshake;
 mod migration;
 mod opening;
+mod path_frames;
+mod path_life;
+mod paths;
 mod receive;
 mod recovery;
+mod scheduling;
 mod timers;
 mod transmit;
 
@@ -60,7 +69,11 @@ pub struct Connection {
     peer: Params,
     handshake: Handshake,
     keys: Option<Box<OneRttKeys>>,
-    pub(super) path: Path,
+    /// The path in hand; see `paths`.
+    path: Path,
+    multipath: Option<Box<Multipath>>,
+    announcement: Option<Box<Announcement>>,
+    ack_requests: AckRequests,
     streams: Streams,
     outgoing_datagrams: DatagramQueue,
     incoming_datagrams: DatagramQueue,
@@ -74,8 +87,6 @@ pub struct Connection {
     /// The counters; the rest is filled in on request.
     stats: ConnectionStats,
     last_send_error: Option<Arc<io::Error>>,
-    /// The packet number to leave out next.
-    next_skip: u64,
     spins: bool,
     rng: fastrand::Rng,
     qlog: Option<Box<Qlog>>,
@@ -133,7 +144,7 @@ impl Connection {
             },
             side == Side::Client,
         );
-        let mut path = Path::new(route, Link::new(now, &config, rng.u64(..)));
+        let mut path = Path::new(now, route, Link::new(now, &config, rng.u64(..)), &mut rng);
         path.local_ids.add(local_id, reset_token);
         path.last_local_id = local_id;
         let id = &handshake.original_destination;
@@ -144,6 +155,9 @@ impl Connection {
             peer: Params::default(),
             keys: None,
             path,
+            multipath: None,
+            announcement: None,
+            ack_requests: AckRequests::default(),
             streams: Streams::new(side, config.clone(), pool),
             outgoing_datagrams: DatagramQueue::default(),
             incoming_datagrams: DatagramQueue::default(),
@@ -155,7 +169,6 @@ impl Connection {
             events: VecDeque::new(),
             stats: ConnectionStats::default(),
             last_send_error: None,
-            next_skip: rng.u64(64..512),
             spins: config.spin_bit && rng.u8(..16) > 0,
             rng,
             qlog: qlog.map(|out| Box::new(Qlog::new(out, now, side, id))),
@@ -207,15 +220,18 @@ impl Connection {
         self.incoming_datagrams.pop()
     }
 
-    /// The largest datagram that can be sent now, or `None` if the peer takes none.
+    /// The largest datagram that can be sent now, on any path that works, or `None` if the peer
+    /// takes none.
     pub fn max_datagram_size(&self) -> Option<usize> {
         let by_peer = self.peer.max_datagram_frame.min(u16::MAX.into()) as usize;
-        let by_path = self.datagram_room(self.path.link.mtu.confirmed());
+        let room = |path: &Path| self.datagram_room(path, path.link.mtu.confirmed());
+        let working = self.all_paths().filter(|path| path.works());
+        let by_path = working.map(room).min().unwrap_or_else(|| room(&self.path));
         (by_peer > 0).then(|| by_peer.saturating_sub(DATAGRAM_FIELDS).min(by_path))
     }
 
     /// The largest datagram that is sure to fit in a packet of `size`.
-    fn datagram_room(&self, size: u16) -> usize {
+    fn datagram_room(&self, path: &Path, size: u16) -> usize {
         const LONG_HEADER_FIELDS: usize = 4 + 1 + 1 + 2;
         let long = if self.keys.is_none() {
             LONG_HEADER_FIELDS + self.handshake.local_id.len()
@@ -227,7 +243,7 @@ impl Connection {
         } else {
             0
         };
-        let header = 1 + long + self.path.route.remote_id.id.len() + 4 + extension;
+        let header = 1 + long + path.route.remote_id.id.len() + 4 + extension;
         usize::from(size).saturating_sub(header + DATAGRAM_FIELDS + TAG_LEN)
     }
 
@@ -299,34 +315,28 @@ impl Connection {
         self.version
     }
 
-    /// Our address and the peer's.
+    /// Our address and the peer's, on the primary path: the oldest that is open.
     pub fn addresses(&self) -> Addresses {
         self.path.route.addresses
     }
 
-    /// The smoothed round-trip time.
+    /// The smoothed round-trip time of the primary path.
     pub fn rtt(&self) -> Duration {
         self.path.link.rtt.smoothed
     }
 
     /// A snapshot of the connection's counters and estimates.
     pub fn stats(&self) -> ConnectionStats {
-        let Path { route, link, .. } = &self.path;
+        let closed = self
+            .multipath
+            .iter()
+            .flat_map(|multipath| &multipath.closed);
         let mut stats = ConnectionStats {
             key_updates: self.keys.as_ref().map_or(0, |keys| keys.updates()),
             datagrams_dropped_sending: self.outgoing_datagrams.dropped,
             datagrams_dropped_receiving: self.incoming_datagrams.dropped,
-            paths: vec![PathStats {
-                local: route.addresses.local,
-                remote: route.addresses.remote,
-                bytes_sent: self.path.bytes_sent,
-                bytes_received: self.path.bytes_received,
-                rtt: link.rtt.smoothed,
-                min_rtt: link.rtt.min,
-                congestion_window: link.controller.window(),
-                mtu: link.mtu.confirmed(),
-                ecn: link.ecn == EcnState::Capable,
-            }],
+            paths: self.paths(),
+            closed_paths: closed.cloned().collect(),
             ..self.stats.clone()
         };
         self.streams.add_stats(&mut stats);
@@ -336,15 +346,12 @@ impl Connection {
     /// Whether [`Endpoint::maintain`](crate::Endpoint::maintain) has anything to do.
     #[inline]
     pub(super) fn needs_endpoint(&self) -> bool {
-        let Path {
-            local_ids,
-            remote_ids,
-            ..
-        } = &self.path;
-        self.pending.token_wanted
-            || remote_ids.tokens_changed
-            || !local_ids.retired.is_empty()
-            || local_ids.shortfall() > 0
+        let has_needs = |path: &Path| {
+            path.remote_ids.tokens_changed
+                || !path.local_ids.retired.is_empty()
+                || path.local_ids.shortfall() > 0
+        };
+        self.pending.token_wanted || self.all_paths().any(has_needs)
     }
 
     /// Has `issue` make a token for the client's address and version, if one is wanted.
@@ -364,8 +371,12 @@ impl Connection {
 
     /// A packet number space, unless its keys are yet to come or have been discarded.
     fn space(&self, space: Space) -> Option<&PacketSpace> {
+        self.space_on(&self.path, space)
+    }
+
+    fn space_on<'a>(&'a self, path: &'a Path, space: Space) -> Option<&'a PacketSpace> {
         match space {
-            Space::Data => Some(&self.path.space),
+            Space::Data => Some(&path.space),
             _ => self.handshake.levels[space as usize]
                 .as_ref()
                 .map(|level| &level.space),

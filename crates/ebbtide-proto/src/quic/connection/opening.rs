@@ -55,6 +55,7 @@ impl Connection {
         let role = Role::Client(Box::new(ClientRole {
             config,
             name,
+            server_address: setup.addresses.remote,
             token,
             offered: Vec::new(),
             early_alpn: None,
@@ -131,6 +132,7 @@ impl Connection {
         let params = Params {
             initial_source_id: Some(self.handshake.local_id),
             versions: Some(negotiation::information(self.version, &client.offered)),
+            takes_addresses: self.config.max_paths > 1,
             ..self.config.params()
         };
         let session = ticket.map(|ticket| ticket.session);

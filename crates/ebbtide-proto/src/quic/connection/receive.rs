@@ -4,17 +4,20 @@ use std::time::Instant;
 
 use super::Connection;
 use super::handshake::{EarlyPacket, Role};
+use crate::crypto::aead::Serial;
+use crate::crypto::key_update::Generation;
 use crate::crypto::keys::Keys;
 use crate::error::{Code, TransportError};
 use crate::limits::{BASE_MTU, EARLY_PACKET_BYTES, EARLY_PACKETS, MAX_BATCH_PACKETS};
 use crate::path::RouteId;
+use crate::path::standing::Phase;
 use crate::quic::landing::{self, Forged, Hint, Landed, Sealed};
 use crate::wire::header::{
     FIXED_BIT, Invariants, KEY_PHASE_BIT, LONG_FORM, LongHeader, LongPacket, PacketKind, SPIN_BIT,
     Space, TAG_LEN,
 };
 use crate::wire::protected::{self, Mask};
-use crate::{Addresses, ConnectionError, Datagrams, Ecn, Side, Version, qlog};
+use crate::{Addresses, ConnectionError, Datagrams, Ecn, PathId, Side, Version, qlog};
 
 /// What the datagrams of one batch share.
 pub(super) struct Batch {
@@ -39,6 +42,29 @@ pub(super) struct Packet<'a> {
 impl Connection {
     /// Takes datagrams that the endpoint routed to this connection.
     pub fn receive(&mut self, now: Instant, datagrams: Datagrams<'_>) {
+        if self.multipath.is_none() {
+            self.receive_on_path(now, datagrams);
+        } else {
+            let path = self.path_of(&datagrams);
+            self.with_path(path, |this| this.receive_on_path(now, datagrams));
+            self.check_quiet_paths(now);
+        }
+        self.settle_paths(now);
+    }
+
+    /// The endpoint routes runs that share a connection ID, and so a path. Only a stateless reset
+    /// has none of ours.
+    fn path_of(&self, datagrams: &Datagrams<'_>) -> PathId {
+        let id = datagrams.first().get(1..self.short_pn_offset());
+        let by_id = id.and_then(|id| self.all_paths().find(|path| path.local_ids.contains(id)));
+        let by_route = || {
+            self.all_paths()
+                .find(|path| path.find(&datagrams.addresses).is_some())
+        };
+        by_id.or_else(by_route).map_or(self.path.id, |path| path.id)
+    }
+
+    fn receive_on_path(&mut self, now: Instant, datagrams: Datagrams<'_>) {
         let Datagrams {
             addresses,
             ecn,
@@ -77,6 +103,7 @@ impl Connection {
 
     fn after_packets(&mut self, now: Instant) {
         self.clock.on_received(now);
+        self.path.standing.checked_at = now;
         self.last_send_error = None;
         if self.streams.holds_blocks() {
             self.clock.schedule_trim(now);
@@ -184,9 +211,10 @@ impl Connection {
             return Ok(rest.len());
         }
         let for_us = |invariants: Invariants<'_>| {
-            self.path.local_ids.contains(invariants.destination)
-                || (self.side == Side::Server
-                    && *invariants.destination == *self.handshake.keyed_by)
+            let is_first =
+                self.side == Side::Server && *invariants.destination == *self.handshake.keyed_by;
+            self.path.id == PathId::INITIAL
+                && (is_first || self.path.local_ids.contains(invariants.destination))
         };
         match LongPacket::read(rest).filter(|_| Invariants::read(rest).is_some_and(for_us)) {
             Some(LongPacket::Protected { header, token }) => {
@@ -322,7 +350,11 @@ impl Connection {
         };
         let fields = protected::unprotect(packet, pn_offset, mask, reversed);
         let number = fields.number.expand(self.path.space.received.expected());
-        let (generation, key) = keys.select(fields.first & KEY_PHASE_BIT != 0, number);
+        let (generation, key) = keys.select(
+            &self.path.key_marks,
+            fields.first & KEY_PHASE_BIT != 0,
+            number,
+        );
         let (header, body) = packet.split_at_mut(fields.header_len);
         let hint = match reversed {
             _ if self.config.always_in_place => Hint::None,
@@ -333,7 +365,7 @@ impl Connection {
         let landed = match landing::open(
             Sealed {
                 key,
-                number: number.into(),
+                number: Serial(self.path.id, number),
                 header,
                 body,
             },
@@ -350,7 +382,12 @@ impl Connection {
                 return Ok(());
             }
         };
-        if keys.on_opened(generation, number, self.path.space.sent.next_number())? {
+        if generation == Generation::Next {
+            self.update_keys();
+        }
+        if let Some(keys) = &mut self.keys
+            && keys.on_opened(&mut self.path.key_marks, generation, number)?
+        {
             self.schedule_key_discard(batch.now);
         }
         let payload = &body[..body.len() - TAG_LEN];
@@ -369,7 +406,9 @@ impl Connection {
 
     /// RFC 9000 §10.3.1. Returns whether the datagram was one.
     fn on_stateless_reset(&mut self, now: Instant, datagram: &[u8]) -> bool {
-        let is_reset = self.path.remote_ids.is_stateless_reset(datagram);
+        let is_reset = self
+            .all_paths()
+            .any(|path| path.remote_ids.is_stateless_reset(datagram));
         if is_reset {
             self.abort(now, ConnectionError::Reset);
         }
@@ -401,8 +440,14 @@ impl Connection {
         }
         let route = match batch.route {
             Some(route) => route,
-            None if kind == PacketKind::OneRtt => {
+            None if kind == PacketKind::OneRtt && self.path.is_routed() => {
                 self.on_new_addresses(batch, &header[1..self.short_pn_offset()])
+            }
+            None if self.path.standing.phase == Phase::Unused => {
+                // RFC 10069 §3.1: any packet under an unused path ID opens that path.
+                self.request_path(batch.now, batch.addresses);
+                self.path.route.bytes_received = batch.bytes;
+                *batch.route.insert(RouteId::Current)
             }
             None => return Ok(()),
         };
@@ -431,6 +476,7 @@ impl Connection {
         }
         if kind == PacketKind::OneRtt && is_newest {
             match route {
+                _ if !self.path.is_live() => {}
                 RouteId::Current => {
                     // RFC 9000 §17.4: the server echoes the bit and the client inverts it.
                     self.path.spin = (header[0] & SPIN_BIT != 0) == (self.side == Side::Server);

@@ -6,18 +6,19 @@ use std::{io, mem};
 use super::Connection;
 use crate::error::TransportError;
 use crate::limits::BASE_MTU;
+use crate::path::Path;
+use crate::path::standing::CAUTIOUS_PROBES;
 use crate::recovery::sent::{Acknowledged, SentFrame, Settled, Thresholds};
 use crate::wire::ack::{Ack, AckRanges, EcnCounts};
 use crate::wire::header::{PacketKind, Space};
-use crate::{Event, Side, Transmit, congestion};
+use crate::{Event, PathStatus, Side, Transmit, congestion};
 
 /// Probe timeouts of losses that amount to persistent congestion (RFC 9002 §7.6.1).
 const PERSISTENT_CONGESTION: u32 = 3;
 /// Probe timeouts for which a lost packet may still turn out to have arrived.
 const LATE_ACK_PATIENCE: u32 = 8;
-/// From this many probe timeouts in a row, probes are small and unmarked, in case the path has
-/// started to drop others.
-pub(super) const CAUTIOUS_PROBES: u32 = 2;
+/// The most unsent data that writers queue so that a slow path can be used beside a fast one.
+const SLOW_PATH_BACKLOG: u64 = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fate {
@@ -90,24 +91,64 @@ impl Connection {
     }
 
     fn after_ack(&mut self, now: Instant) {
-        let link = &self.path.link;
-        let window = link.controller.window();
-        self.streams.set_congestion_window(window);
+        if self.multipath.is_some() {
+            self.on_path_answered(now);
+        }
+        self.streams.set_congestion_window(self.backlog());
         if self.handshake.confirmed {
-            let packets = window / u64::from(link.mtu.usable());
-            self.path.ack_requests.review(
-                packets,
-                link.rtt.smoothed,
-                link.reordering.packet_threshold,
-                &self.peer,
-            );
+            self.review_ack_frequency();
         }
         if let Some(qlog) = &mut self.qlog {
-            qlog.metrics(now, link);
+            qlog.metrics(now, &self.path.link);
         }
-        if let Some(cutoff) = now.checked_sub(LATE_ACK_PATIENCE * self.probe_timeout(Space::Data)) {
+        if let Some(cutoff) =
+            now.checked_sub(LATE_ACK_PATIENCE * self.probe_timeout(&self.path, Space::Data))
+        {
             self.path.space.sent.forget_lost(cutoff);
         }
+    }
+
+    /// What writers should queue: a window of data, or with several paths what all of them send
+    /// in two of the longest round trips. With less, a scheduler sees no use for a slow path.
+    fn backlog(&self) -> u64 {
+        let window = self.path.link.controller.window();
+        if self.multipath.is_none() {
+            return window;
+        }
+        let in_use = |path: &&Path| path.works() && path.standing.status() == PathStatus::Available;
+        let links = self.all_paths().filter(in_use).map(|path| &path.link);
+        let longest = self.longest_rtt();
+        let (mut windows, mut ahead) = (0, 0.0);
+        for link in links {
+            windows += link.controller.window();
+            ahead += link.controller.window() as f64 * longest.div_duration_f64(link.rtt.smoothed);
+        }
+        window
+            .max(windows)
+            .max(((2.0 * ahead) as u64).min(SLOW_PATH_BACKLOG))
+    }
+
+    /// The round trip that buffers must cover.
+    pub(super) fn longest_rtt(&self) -> Duration {
+        let working = self.other_paths().iter().filter(|path| path.works());
+        let rtts = working.map(|path| path.link.rtt.smoothed);
+        rtts.fold(self.path.link.rtt.smoothed, Duration::max)
+    }
+
+    /// One request holds for all paths, so it suits the most demanding of those that are busy.
+    fn review_ack_frequency(&mut self) {
+        let needs = |path: &Path| {
+            let link = &path.link;
+            let packets = link.controller.window() / u64::from(link.mtu.usable());
+            (packets, link.rtt.smoothed, link.reordering.packet_threshold)
+        };
+        let is_busy = |path: &&Path| path.works() && path.link.in_flight > BASE_MTU.into();
+        let busy = self.all_paths().filter(is_busy).map(needs);
+        let (packets, rtt, reordering) = busy
+            .reduce(|a, b| (a.0.min(b.0), a.1.min(b.1), a.2.min(b.2)))
+            .unwrap_or_else(|| needs(&self.path));
+        self.ack_requests
+            .review(packets, rtt, reordering, &self.peer);
     }
 
     /// §5.3.
@@ -160,7 +201,7 @@ impl Connection {
     }
 
     pub(super) fn detect_losses(&mut self, now: Instant, space: Space) {
-        let persistent_after = PERSISTENT_CONGESTION * self.probe_timeout(Space::Data);
+        let persistent_after = PERSISTENT_CONGESTION * self.probe_timeout(&self.path, Space::Data);
         let link = &mut self.path.link;
         let thresholds = Thresholds {
             packets: link.reordering.packet_threshold,
@@ -174,6 +215,7 @@ impl Connection {
             .sent
             .detect_losses(now, &thresholds, &mut self.settled, |number| {
                 self.stats.packets_lost += 1;
+                self.path.packets_lost += 1;
                 if let Some(qlog) = &mut self.qlog {
                     qlog.packet_lost(
                         now,
@@ -231,16 +273,24 @@ impl Connection {
     /// The path's MTU falls at once.
     pub fn on_too_large(&mut self, now: Instant, transmit: &Transmit) {
         // A packet of the base size would only be refused again, so it waits to be lost.
-        if transmit.addresses != self.path.route.addresses
-            || transmit.segment_size <= BASE_MTU.into()
-        {
-            return;
+        if transmit.segment_size > BASE_MTU.into() {
+            self.for_paths(
+                |_, path| path.is_open() && path.route.addresses == transmit.addresses,
+                |this| this.withdraw(now, transmit),
+            );
         }
+    }
+
+    fn withdraw(&mut self, now: Instant, transmit: &Transmit) {
         let link = &mut self.path.link;
         // The packets never left, so they are no sign of congestion.
         let sent = &mut self.path.space.sent;
         let refused = sent.withdraw(transmit.len, transmit.segment_size, &mut self.settled);
         link.in_flight -= refused.bytes;
+        self.path
+            .standing
+            .unanswered_since
+            .take_if(|_| !sent.awaits_ack());
         if refused.mtu_probe.is_some() {
             link.mtu.on_probe_withdrawn();
         }
@@ -259,6 +309,12 @@ impl Connection {
             self.path.link.in_flight -= packets.sent.abandon(&mut self.settled);
             self.settle_frames(space, Fate::Lost);
         }
+    }
+
+    /// Queues all that the path in hand has in flight again, without declaring it lost.
+    pub(super) fn resend_elsewhere(&mut self) {
+        self.path.space.sent.requeue(&mut self.settled);
+        self.settle_frames(Space::Data, Fate::Lost);
     }
 
     fn settle_frames(&mut self, space: Space, fate: Fate) {
@@ -287,11 +343,14 @@ impl Connection {
                 }
             }
             SentFrame::NewToken => self.pending.token = None,
-            SentFrame::RetireConnectionId(sequence) => {
-                self.path.remote_ids.on_retirement_acked(sequence)
+            SentFrame::Path(id, signal) => {
+                self.path_mut(id)
+                    .into_iter()
+                    .for_each(|path| path.on_signal_acked(signal));
             }
             SentFrame::HandshakeDone
-            | SentFrame::NewConnectionId(_)
+            | SentFrame::MaxPathId(_)
+            | SentFrame::Addresses(_)
             | SentFrame::AckFrequency(_) => {}
         }
     }
@@ -313,47 +372,58 @@ impl Connection {
                 .token
                 .iter_mut()
                 .for_each(|(_, due)| *due = true),
-            SentFrame::NewConnectionId(sequence) => {
-                self.path.local_ids.on_announcement_lost(sequence)
+            SentFrame::Path(id, signal) => {
+                self.path_mut(id)
+                    .into_iter()
+                    .for_each(|path| path.on_signal_lost(signal));
             }
-            SentFrame::RetireConnectionId(sequence) => {
-                self.path.remote_ids.on_retirement_lost(sequence)
+            SentFrame::MaxPathId(limit) => {
+                let multipath = self.multipath.iter_mut();
+                multipath.for_each(|m| m.limit_due |= m.our_limit == limit);
             }
-            SentFrame::AckFrequency(sequence) => self.path.ack_requests.on_lost(sequence),
+            SentFrame::Addresses(sequence) => {
+                let announcement = self.announcement.iter_mut();
+                announcement.for_each(|a| a.due |= a.sequence == sequence);
+            }
+            SentFrame::AckFrequency(sequence) => self.ack_requests.on_lost(sequence),
         }
     }
 
     /// §6.2.1, without back-off.
-    pub(super) fn probe_timeout(&self, space: Space) -> Duration {
+    fn probe_timeout(&self, path: &Path, space: Space) -> Duration {
         let ack_delay = if space == Space::Data {
             self.peer_max_ack_delay()
         } else {
             Duration::ZERO
         };
-        self.path.link.rtt.probe_timeout() + ack_delay
+        path.link.rtt.probe_timeout() + ack_delay
     }
 
     /// When an overtaken packet next reaches the time threshold, and in which space.
-    pub(super) fn loss_deadline(&self) -> Option<(Instant, Space)> {
+    pub(super) fn loss_deadline(&self, path: &Path) -> Option<(Instant, Space)> {
         Space::ALL
             .into_iter()
-            .filter_map(|space| Some((self.space(space)?.sent.loss_time?, space)))
+            .filter_map(|space| Some((self.space_on(path, space)?.sent.loss_time?, space)))
             .min()
     }
 
     /// §A.8.
-    pub(super) fn probe_deadline(&self) -> Option<Instant> {
-        if self.path.route.send_budget() < self.min_datagram() {
+    pub(super) fn probe_deadline(&self, path: &Path) -> Option<Instant> {
+        if path.route.send_budget() < self.min_datagram() || path.standing.ping_due {
             return None;
         }
         let after = |since: Instant, space| {
-            since + self.probe_timeout(space) * (1 << self.path.pto_count.min(16))
+            since + self.probe_interval(path, self.probe_timeout(path, space))
         };
         let deadlines = Space::ALL
             .into_iter()
-            .filter(|space| self.awaits_ack(*space));
-        let deadlines = deadlines
-            .filter_map(|space| Some(after(self.space(space)?.sent.last_ack_eliciting_at?, space)));
+            .filter(|space| self.awaits_ack(path, *space));
+        let deadlines = deadlines.filter_map(|space| {
+            Some(after(
+                self.space_on(path, space)?.sent.last_ack_eliciting_at?,
+                space,
+            ))
+        });
         // §6.2.2.1: the server may be waiting for us to lift its amplification limit.
         let unblocks_server = self.side == Side::Client && !self.handshake.confirmed;
         deadlines
@@ -362,10 +432,10 @@ impl Connection {
     }
 
     /// Whether a space has packets that a probe timeout applies to.
-    fn awaits_ack(&self, space: Space) -> bool {
+    fn awaits_ack(&self, path: &Path, space: Space) -> bool {
         (space != Space::Data || self.handshake.confirmed)
             && self
-                .space(space)
+                .space_on(path, space)
                 .is_some_and(|space| space.sent.awaits_ack())
     }
 
@@ -378,9 +448,13 @@ impl Connection {
         if self.path.pto_count == CAUTIOUS_PROBES {
             self.path.link.ecn.retest();
         }
+        if self.has_alternative(&self.path) {
+            self.path.standing.ping_due = true;
+            return self.stall();
+        }
         let mut probing = false;
         for space in Space::ALL {
-            if self.awaits_ack(space) {
+            if self.awaits_ack(&self.path, space) {
                 probing = true;
                 self.prepare_probes(space);
             }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Connection;
 use crate::limits::IDLE_BLOCK_TIME;
-use crate::wire::header::Space;
+use crate::path::Path;
 
 /// The moments that deadlines count from.
 #[derive(Debug)]
@@ -62,25 +62,39 @@ impl Connection {
         if !self.lifecycle.is_open() {
             return self.lifecycle.deadline();
         }
-        let can_send = self.keys.is_some() && self.path.route.send_budget() >= self.min_datagram();
         let deadlines = [
             self.idle_deadline(),
             self.lifecycle.deadline(),
             self.keep_alive_deadline(),
-            self.loss_deadline()
-                .map(|(at, _)| at)
-                .or_else(|| self.probe_deadline()),
-            self.path.space.received.ack_deadline().filter(|_| can_send),
-            self.path.link.release_at,
-            self.path.prune_at,
             self.clock.discard_keys_at,
             self.clock.trim_at,
         ];
-        deadlines
-            .into_iter()
-            .flatten()
-            .chain(self.path.routes().filter_map(|(_, route)| route.timeout()))
-            .min()
+        let of_paths = self.all_paths().filter_map(|path| self.path_deadline(path));
+        deadlines.into_iter().flatten().chain(of_paths).min()
+    }
+
+    fn path_deadline(&self, path: &Path) -> Option<Instant> {
+        let can_send = path.is_routed() && path.route.send_budget() >= self.min_datagram();
+        let ack = path
+            .space
+            .received
+            .ack_deadline()
+            .filter(|_| self.keys.is_some() && (can_send || self.ack_carrier(path).is_some()));
+        let phase = self.phase_deadline(path);
+        if !path.is_routed() {
+            return ack.into_iter().chain(phase).min();
+        }
+        let loss = self.loss_deadline(path).map(|(at, _)| at);
+        let deadlines = [
+            ack,
+            phase,
+            loss.or_else(|| self.probe_deadline(path)),
+            self.stall_deadline(path),
+            path.link.release_at,
+            path.prune_at,
+        ];
+        let of_routes = path.routes().filter_map(|(_, route)| route.timeout());
+        deadlines.into_iter().flatten().chain(of_routes).min()
     }
 
     /// Acts on every deadline that has passed. Follow it with
@@ -96,12 +110,6 @@ impl Connection {
             return self.abort(now, self.timed_out());
         }
         self.pending.ping |= due(self.keep_alive_deadline());
-        self.path.link.release_at.take_if(|at| *at <= now);
-        match self.loss_deadline() {
-            Some((at, space)) if at <= now => self.detect_losses(now, space),
-            None if due(self.probe_deadline()) => self.on_probe_timeout(now),
-            _ => {}
-        }
         if self
             .clock
             .discard_keys_at
@@ -119,12 +127,27 @@ impl Connection {
                 self.clock.schedule_trim(now);
             }
         }
+        self.for_paths(|_, path| path.is_routed(), |this| this.on_path_timeout(now));
+        self.settle_paths(now);
+    }
+
+    fn on_path_timeout(&mut self, now: Instant) {
+        let due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= now);
+        self.path.link.release_at.take_if(|at| *at <= now);
+        match self.loss_deadline(&self.path) {
+            Some((at, space)) if at <= now => self.detect_losses(now, space),
+            None if due(self.probe_deadline(&self.path)) => self.on_probe_timeout(now),
+            _ => {}
+        }
+        if due(self.stall_deadline(&self.path)) {
+            self.stall();
+        }
         self.on_validation_timeout(now);
     }
 
     /// Old keys are kept a little while for packets that were overtaken (RFC 9001 §6.5).
     pub(super) fn schedule_key_discard(&mut self, now: Instant) {
-        self.clock.discard_keys_at = Some(now + 3 * self.probe_timeout(Space::Data));
+        self.clock.discard_keys_at = Some(now + 3 * self.longest_probe_timeout());
     }
 
     /// RFC 9000 §10.1.
@@ -136,9 +159,9 @@ impl Connection {
     }
 
     fn idle_deadline(&self) -> Option<Instant> {
-        let idle = self.idle_timeout().map(|timeout| {
-            self.clock.idle_since + timeout.max(3 * self.probe_timeout(Space::Data))
-        });
+        let idle = self
+            .idle_timeout()
+            .map(|timeout| self.clock.idle_since + timeout.max(3 * self.longest_probe_timeout()));
         let handshake = self
             .config
             .handshake_timeout

@@ -5,12 +5,15 @@ use std::time::Instant;
 use super::Connection;
 use super::close::Farewell;
 use super::handshake::Role;
-use super::recovery::CAUTIOUS_PROBES;
+use super::scheduling::{Load, Outlet};
+use crate::crypto::aead::Serial;
 use crate::crypto::keys::Layout;
 use crate::crypto::random;
-use crate::limits::{BASE_MTU, MAX_BATCH_BYTES, MAX_BATCH_PACKETS};
+use crate::limits::{BASE_MTU, MAX_BATCH_BYTES, MAX_BATCH_PACKETS, MIN_SHORT_DATAGRAM};
+use crate::path::Path;
 use crate::path::RouteId;
 use crate::path::ecn::EcnState;
+use crate::path::standing::CAUTIOUS_PROBES;
 use crate::quic::builder::{Builder, Built, Draft, Header};
 use crate::recovery::sent::Traits;
 use crate::wire::frame::Frame;
@@ -18,8 +21,6 @@ use crate::wire::header::{FIXED_BIT, KEY_PHASE_BIT, PacketKind, SPIN_BIT, Space,
 use crate::wire::protected::{self, Mask};
 use crate::{ConnectionId, Ecn, Side, Transmit, qlog};
 
-/// The smallest datagram that holds any short header, a tag and a few frames.
-const MIN_SHORT_DATAGRAM: u64 = 80;
 /// Padding this small costs less than ending a batch early.
 const MAX_BATCH_PADDING: usize = 32;
 /// The least room for which another packet joins a datagram.
@@ -54,10 +55,24 @@ impl Connection {
             self.prepare_to_send(now);
         }
         if !self.lifecycle.is_open() {
-            let farewell = self.lifecycle.take_farewell()?;
-            let transmit = self.send_coalesced(now, buffer, Some(&farewell));
+            let transmit = if self.multipath.is_some() {
+                self.send_farewells(now, buffer)?
+            } else {
+                let farewell = self.lifecycle.take_farewell()?;
+                self.send_coalesced(now, buffer, Some(&farewell))?
+            };
             self.qlog.iter_mut().for_each(|qlog| qlog.flush());
-            return transmit;
+            return Some(transmit);
+        }
+        if self.is_scheduling() {
+            return self.send_on_paths(&mut Outlet {
+                now,
+                buffer,
+                max_segments,
+            });
+        }
+        if !self.path.is_open() {
+            return None;
         }
         if let Some(transmit) = self.send_path_frames(now, buffer) {
             return Some(transmit);
@@ -71,6 +86,41 @@ impl Connection {
 
     fn prepare_to_send(&mut self, now: Instant) {
         self.close_if_delivered(now);
+        self.prepare_path(now);
+        let (Some(keys), true) = (&self.keys, self.handshake.confirmed) else {
+            return;
+        };
+        let interval = self.config.key_update_interval;
+        if !self.pending.key_update && !keys.is_worn(self.stats.packets_sent, interval) {
+            return;
+        }
+        let is_acknowledged = |path: &Path| {
+            path.key_marks
+                .is_acknowledged(path.space.sent.largest_acked)
+        };
+        if !self.all_paths().any(is_acknowledged) {
+            let is_asking = |path: &Path| {
+                path.is_open()
+                    && path.space.sent.awaits_ack()
+                    && (path.works() || !self.has_alternative(path))
+            };
+            let asked = self.all_paths().any(is_asking);
+            self.pending.ping |= !asked;
+        } else if !keys.is_fresh() {
+            self.update_keys();
+            self.pending.ping |= std::mem::take(&mut self.pending.key_update);
+        }
+        if let Some(Err(error)) = self
+            .keys
+            .as_ref()
+            .map(|keys| keys.check_usage(self.stats.packets_sent))
+        {
+            self.fail(now, error);
+        }
+    }
+
+    /// Bounds the record of the path in hand, and leaves out a packet number now and then.
+    pub(super) fn prepare_path(&mut self, now: Instant) {
         for space in Space::ALL {
             if self
                 .space(space)
@@ -79,28 +129,23 @@ impl Connection {
                 self.detect_losses(now, space);
             }
         }
-        let (Some(keys), true) = (&mut self.keys, self.handshake.confirmed) else {
-            return;
-        };
         let sent = &mut self.path.space.sent;
-        if sent.next_number() >= self.next_skip {
+        if self.handshake.confirmed && sent.next_number() >= self.path.next_skip {
             sent.skip(now);
-            self.next_skip = sent.next_number()
+            self.path.next_skip = sent.next_number()
                 + 64
                 + self.rng.u64(..=sent.next_number().min(MAX_SKIP_INTERVAL));
         }
-        if self.pending.key_update
-            || keys.is_worn(sent.next_number(), self.config.key_update_interval)
-        {
-            if !keys.is_acknowledged(sent.largest_acked) {
-                self.pending.ping |= !sent.awaits_ack();
-            } else if !keys.is_fresh() {
-                keys.update(sent.next_number());
-                self.pending.ping |= std::mem::take(&mut self.pending.key_update);
-            }
-            if let Err(error) = keys.check_usage(sent.next_number()) {
-                self.fail(now, error);
-            }
+    }
+
+    /// All paths share the keys (RFC 10069 §2.5).
+    #[cold]
+    pub(super) fn update_keys(&mut self) {
+        if let Some(keys) = &mut self.keys {
+            keys.update(self.stats.packets_sent);
+        }
+        for path in self.all_paths_mut() {
+            path.key_marks.on_update(path.space.sent.next_number());
         }
     }
 
@@ -114,7 +159,7 @@ impl Connection {
     }
 
     /// Sends one datagram with a packet of each level that has something to say.
-    fn send_coalesced(
+    pub(super) fn send_coalesced(
         &mut self,
         now: Instant,
         buffer: &mut [u8],
@@ -181,7 +226,7 @@ impl Connection {
 
     /// Sends PATH_CHALLENGE and PATH_RESPONSE frames, which belong to one route and do not wait
     /// for the congestion window of another (RFC 9000 §8.2).
-    fn send_path_frames(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
+    pub(super) fn send_path_frames(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
         let mut routes = self.path.routes().filter(|_| self.handshake.complete);
         let (id, route) = routes
             .find(|(_, route)| route.has_frames() && route.send_budget() >= MIN_SHORT_DATAGRAM)?;
@@ -223,18 +268,9 @@ impl Connection {
     }
 
     /// RFC 9000 §14.4.
-    fn send_mtu_probe(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
-        let link = &mut self.path.link;
-        let size = usize::from(link.mtu.probe_size(now)?);
-        // A probe may overfill the window, or steady data would never leave room for a large one.
-        let has_room = link.room() >= link.mtu.usable().into();
-        if !has_room
-            || !self.path.route.validated
-            || self.path.pto_count > 0
-            || self.pending.handshake_done
-        {
-            return None;
-        }
+    pub(super) fn send_mtu_probe(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
+        let size = self.path.mtu_probe_size(now);
+        let size = usize::from(size.filter(|_| !self.pending.handshake_done)?);
         let plan = self.plan(PacketKind::OneRtt, RouteId::Current);
         let mut builder = self.start_packet(&plan, buffer.get_mut(..size)?)?;
         self.push_probe(&mut builder);
@@ -253,26 +289,41 @@ impl Connection {
         Some(self.transmit(RouteId::Current, size, size, Ecn::NotEct))
     }
 
+    /// Sends one 1-RTT packet of what `fill` adds, whatever the congestion window.
+    pub(super) fn send_lone_packet(
+        &mut self,
+        now: Instant,
+        buffer: &mut [u8],
+        fill: impl FnOnce(&mut Self, &mut Builder<'_>),
+    ) -> Option<Transmit> {
+        let size = self.path.route.send_budget().min(BASE_MTU.into()) as usize;
+        let plan = self.plan(PacketKind::OneRtt, RouteId::Current);
+        let mut builder = self.start_packet(&plan, &mut buffer[..size])?;
+        fill(self, &mut builder);
+        let draft = Some(builder.draft).filter(|draft| !draft.is_empty())?;
+        let len = self.seal_single(now, buffer, &draft, 0, Traits::default());
+        Some(self.transmit(RouteId::Current, len, len, Ecn::NotEct))
+    }
+
     /// Sends a run of 1-RTT packets: the path of nearly every byte.
-    fn send_batch(
+    pub(super) fn send_batch(
         &mut self,
         now: Instant,
         buffer: &mut [u8],
         max_segments: usize,
     ) -> Option<Transmit> {
         let cautious = self.path.pto_count >= CAUTIOUS_PROBES;
-        let mtu = if cautious {
-            BASE_MTU
-        } else {
-            self.path.link.mtu.usable()
-        };
         let budget = self.path.route.send_budget().min(buffer.len() as u64);
         if budget < MIN_SHORT_DATAGRAM {
             self.path.link.release_at = None;
             return None;
         }
-        let size = usize::from(mtu).min(budget as usize);
-        let allowed = self.data_allowance(now, size as u16);
+        let size = usize::from(self.path.packet_size()).min(budget as usize);
+        let turn = self.multipath.as_ref().map(|multipath| multipath.turn);
+        let allowed = match turn {
+            Some(turn) => turn.bytes.div_ceil(size as u64),
+            None => self.data_allowance(now, size as u16),
+        };
         if allowed == 0 && !self.is_ack_due(now) {
             return None;
         }
@@ -294,7 +345,7 @@ impl Connection {
         let mut layouts = [Layout::default(); MAX_BATCH_PACKETS];
         let mut masks = [Mask::default(); MAX_BATCH_PACKETS];
         let (mut packets, mut len, mut in_flight) = (0, 0, 0);
-        let mut has_signals = true;
+        let mut has_signals = turn.is_none_or(|turn| turn.load == Load::Shared);
         for packet in buffer.chunks_exact_mut(size).take(count) {
             let Some(mut builder) = self.start_packet(&plan, packet) else {
                 break;
@@ -317,11 +368,11 @@ impl Connection {
                     ..Traits::default()
                 },
             );
-            self.keys
-                .as_ref()?
-                .send
-                .packet
-                .seal(draft.number, packet, built.layout.header_len);
+            self.keys.as_ref()?.send.packet.seal(
+                Serial(self.path.id, draft.number),
+                packet,
+                built.layout.header_len,
+            );
             (layouts[packets], masks[packets]) = (built.layout, *built.layout.sample(packet));
             packets += 1;
             len += built.len;
@@ -414,7 +465,7 @@ impl Connection {
                 .map(|level| &level.send),
         };
         keys.expect("a packet is started only where there are keys")
-            .seal(draft.number, packet, built.layout);
+            .seal(Serial(self.path.id, draft.number), packet, built.layout);
         built.len
     }
 

@@ -1,0 +1,64 @@
+//! What a carrier needs in order to spread streams over several paths.
+
+use super::send::{Fin, unless_reset};
+use super::{DataSink, Offer, Streams};
+use crate::wire::frame::Chunk;
+
+/// The streams that are looked at to estimate how much waits.
+const SAMPLE: usize = 32;
+
+impl Streams {
+    /// About how many bytes [`write_data`](Self::write_data) has ready. While any must be sent
+    /// again only those count, since all that follows waits for them.
+    pub(crate) fn waiting(&self) -> u64 {
+        let sender = &self.sender;
+        let stream = |id| sender.streams.get(&id);
+        let bytes = if sender.urgent.is_empty() {
+            let sample = sender.fresh.iter().take(SAMPLE).filter_map(stream);
+            let ready = sample.map(|stream| stream.buffer.unsent().min(stream.credit()));
+            let samples = (sender.fresh.len() / SAMPLE).max(1);
+            (ready.sum::<u64>() * samples as u64).min(sender.limit.saturating_sub(sender.sent))
+        } else {
+            let sample = sender.urgent.iter().copied().take(SAMPLE);
+            let lost = sample.filter_map(stream).flat_map(|s| s.buffer.lost());
+            lost.take(SAMPLE).map(|range| range.end - range.start).sum()
+        };
+        bytes.max(self.has_data().into())
+    }
+
+    /// Writes again what is unacknowledged of `chunk`, which was sent before, and leaves the rest
+    /// in it. Returns whether it is done with. Pinned streams are not copied.
+    pub(crate) fn write_copy(&mut self, chunk: &mut Chunk, sink: &mut impl DataSink) -> bool {
+        let stream = unless_reset(&mut self.sender.streams, chunk.id);
+        let Some(stream) = stream.filter(|stream| stream.pin.is_none()) else {
+            return true;
+        };
+        let end = chunk.end();
+        chunk.fin &= stream.fin == Fin::Sent;
+        while let Some(range) =
+            (stream.buffer.first_unacked(chunk.offset..end)).or(chunk.fin.then_some(end..end))
+        {
+            let offer = Offer {
+                id: chunk.id,
+                offset: range.start,
+                len: range.end - range.start,
+                copied_anyway: true,
+            };
+            let Some(room) = sink.room(&offer) else {
+                return false;
+            };
+            let len = offer.len.min(room as u64);
+            let piece = Chunk {
+                id: chunk.id,
+                offset: offer.offset,
+                len: len as u32,
+                fin: chunk.fin && offer.offset + len == end,
+            };
+            stream.buffer.transmit(piece.offset, sink.put(piece));
+            self.sender.resent += len;
+            (chunk.offset, chunk.len) = (piece.end(), (end - piece.end()) as u32);
+            chunk.fin &= !piece.fin;
+        }
+        true
+    }
+}
