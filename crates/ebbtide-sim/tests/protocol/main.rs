@@ -11,6 +11,7 @@ mod migration;
 mod multipath;
 mod path;
 mod resumption;
+mod scheduling;
 mod short_header;
 mod streams;
 mod support;

@@ -8,7 +8,7 @@ use ebbtide_proto::{
     Addresses, ConnectionError, Event, PathClosure, PathError, PathHealth, PathId, PathStatus,
     Side, TransportConfig, WhenFull,
 };
-use ebbtide_sim::{CLIENT, Conditions, Pair, SERVER, Sim, addresses};
+use ebbtide_sim::{CLIENT, Conditions, Pair, SERVER, Sim, Transfer, Trial, addresses};
 
 use crate::support::*;
 
@@ -260,6 +260,7 @@ fn a_client_learns_the_servers_plausible_addresses() {
             "127.0.0.1:22",
             "[::ffff:127.0.0.1]:22",
             "224.0.0.1:1",
+            "192.168.0.1:53",
             "0.0.0.0:1",
             "203.0.113.3:0",
         ];
@@ -447,5 +448,63 @@ fn a_trace_names_each_path_and_its_frames() {
                 .any(|frame| frame["name"] == name && frame["path_id"] == 1),
             "{name}"
         );
+    }
+}
+
+/// How far the reader falls behind its earlier rate after a move to a like network, in milliseconds.
+fn setback_of_moving(max_paths: u32, sender: Side) -> u64 {
+    let network = Conditions::bottleneck(50_000_000, ms(50));
+    let mut sim = Sim::with_networks(0, &[network; 2]);
+    sim.transport(|config| config.max_paths(max_paths));
+    let pair = sim.connect();
+    let mut transfer = Transfer::new(pair, sender, &[1 << 40]);
+    pump_for(&mut sim, &mut transfer, ms(2000));
+    let per_milli = pump_for(&mut sim, &mut transfer, ms(500)) / 500;
+    let now = sim.now;
+    sim.end(pair, Side::Client)
+        .migrate(now, addresses(1).local)
+        .unwrap();
+    let start = transfer.received();
+    let setbacks = (1..=200).map(|tick| {
+        pump_for(&mut sim, &mut transfer, ms(10));
+        (10 * tick as u64).saturating_sub((transfer.received() - start) / per_milli)
+    });
+    let setback = setbacks.max().unwrap();
+    for side in SIDES {
+        let [path] = &sim.end(pair, side).paths()[..] else {
+            panic!("the {side} kept the old path");
+        };
+        assert_eq!([path.local, path.remote][side as usize], addresses(1).local);
+        assert!(took(&mut sim, side, &Event::Migrated));
+    }
+    setback
+}
+
+#[test]
+fn a_migration_with_multipath_has_no_dip() {
+    for sender in SIDES {
+        let [without, with] = [1, 8].map(|max_paths| setback_of_moving(max_paths, sender));
+        assert!(
+            without > 250 && with < 50,
+            "{without} and {with} from the {sender}"
+        );
+    }
+}
+
+#[test]
+fn a_migration_under_load_copes_with_either_network_being_dead() {
+    for (dead, outcome) in [(0, Event::Migrated), (1, Event::MigrationFailed)] {
+        let (mut sim, pair) = Trial::reference(0, 1).connect();
+        let mut transfer = endless(pair);
+        pump_for(&mut sim, &mut transfer, ms(1000));
+        sim.blackhole(dead, true);
+        let now = sim.now;
+        sim.end(pair, Side::Client)
+            .migrate(now, addresses(1).local)
+            .unwrap();
+        pump_for(&mut sim, &mut transfer, ms(4000));
+        assert!(took(&mut sim, Side::Client, &outcome));
+        assert_eq!(sim.end(pair, Side::Client).addresses(), addresses(1 - dead));
+        assert!(pump_for(&mut sim, &mut transfer, ms(1000)) > 2_500_000);
     }
 }

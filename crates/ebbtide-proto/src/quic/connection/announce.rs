@@ -1,7 +1,7 @@
 //! A server's further addresses. RFC 10069 leaves their discovery open, so they travel in a frame
 //! of our own, and only to a client whose transport parameters ask for it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::Connection;
 use super::handshake::Role;
@@ -108,13 +108,25 @@ impl Connection {
     }
 }
 
-/// Whether the server at `known` may send us to `other`. A distant one has no business aiming us
-/// at our own host (RFC 9000 §21.5.6).
-pub(super) fn is_plausible(known: SocketAddr, other: SocketAddr) -> bool {
+/// Whether the server at `known` may send us to `other`. It has no business aiming us at anything
+/// closer than itself: our own host, or our own network (RFC 9000 §21.5.6).
+pub(crate) fn is_plausible(known: SocketAddr, other: SocketAddr) -> bool {
     let [known, ip] = [known, other].map(|address| address.ip().to_canonical());
     other.port() != 0
         && !ip.is_unspecified()
         && !ip.is_multicast()
-        && ip != std::net::Ipv4Addr::BROADCAST
-        && (known.is_loopback() || !ip.is_loopback())
+        && ip != Ipv4Addr::BROADCAST
+        && distance(ip) >= distance(known)
+}
+
+fn distance(ip: IpAddr) -> u8 {
+    match ip {
+        _ if ip.is_loopback() => 0,
+        IpAddr::V4(ip) if ip.is_link_local() => 1,
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => 1,
+        // 100.64.0.0/10 is the space behind a carrier's NAT (RFC 6598).
+        IpAddr::V4(ip) if ip.is_private() || ip.to_bits() >> 22 == 0x6440_0000 >> 22 => 2,
+        IpAddr::V6(ip) if ip.is_unique_local() => 2,
+        _ => 3,
+    }
 }

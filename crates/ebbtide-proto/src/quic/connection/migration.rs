@@ -16,6 +16,9 @@ impl Connection {
     /// Probes the peer from another local address, and moves there if it answers. The outcome is
     /// [`Event::Migrated`] or [`Event::MigrationFailed`]. After [`MigrateError::NotReady`], wait
     /// for [`Event::MigrationPossible`].
+    ///
+    /// With multipath, data that is flowing keeps its speed: the new address gets a path of its
+    /// own, and the old path stays in use until [`Event::PathClosed`], a dozen round trips later.
     pub fn migrate(&mut self, now: Instant, local: SocketAddr) -> Result<(), MigrateError> {
         if !self.lifecycle.is_open() {
             return Err(MigrateError::Closed);
@@ -30,8 +33,11 @@ impl Connection {
         let ready = self.handshake.confirmed
             && self.path.is_open()
             && !self.path.alternates.iter().any(|route| route.wanted);
-        if ready && self.probe_and_move(now, addresses) {
-            return Ok(());
+        if ready && !self.is_handing_over() {
+            self.end_handover(now);
+            if self.begin_handover(now, addresses) || self.probe_and_move(now, addresses) {
+                return Ok(());
+            }
         }
         self.pending.migration = true;
         Err(MigrateError::NotReady)
@@ -50,6 +56,7 @@ impl Connection {
             self.pending.rebind = moves.then_some(local);
             return;
         }
+        self.end_handover(now);
         // With no spare ID, going on under the old one beats falling silent.
         let id = self
             .path
@@ -99,7 +106,7 @@ impl Connection {
     }
 
     /// Returns false if there is no connection ID to do it with.
-    fn probe_and_move(&mut self, now: Instant, addresses: Addresses) -> bool {
+    pub(super) fn probe_and_move(&mut self, now: Instant, addresses: Addresses) -> bool {
         if addresses == self.addresses() {
             self.notify(Event::Migrated);
             return true;
@@ -215,8 +222,7 @@ impl Connection {
         }
         self.path.settle_ids();
         if given_up {
-            self.notify(Event::MigrationFailed);
-            self.offer_migration();
+            self.on_migration_failed();
         }
     }
 

@@ -2,7 +2,8 @@
 //!
 //! Packets come in through `receive` and `frames`, and leave through `transmit` and `fill`.
 //! `handshake`, `recovery`, `migration`, `timers` and `close` each handle what they name.
-//! `paths`, `path_life`, `path_frames`, `scheduling`, `failover` and `announce` add multipath.
+//! `paths`, `path_life`, `path_frames`, `scheduling`, `failover`, `handover` and `announce` add
+//! multipath.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -37,11 +38,12 @@ use crate::{
     TransportConfig, Version,
 };
 
-mod announce;
+pub(crate) mod announce;
 mod close;
 mod failover;
 mod fill;
 mod frames;
+mod handover;
 mod handshake;
 mod migration;
 mod opening;
@@ -315,7 +317,8 @@ impl Connection {
         self.version
     }
 
-    /// Our address and the peer's, on the primary path: the oldest that is open.
+    /// Our address and the peer's, on the primary path. That is the initial one until it closes
+    /// or the connection migrates; the oldest open path succeeds one that closes.
     pub fn addresses(&self) -> Addresses {
         self.path.route.addresses
     }

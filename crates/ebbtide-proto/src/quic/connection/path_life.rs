@@ -43,6 +43,7 @@ impl Connection {
                 this.report_path(now, Event::PathChanged(this.path.id));
             },
         );
+        self.advance_handover(now);
         if !self.all_paths().any(Path::is_live) {
             return self.fail(now, Code::NO_VIABLE_PATH.because("every path has closed"));
         }
@@ -130,16 +131,21 @@ impl Connection {
         }
     }
 
-    /// The oldest open path is primary. While none is open, the last one stays.
+    /// The oldest open path succeeds a primary one that has closed. While none is open, that stays.
     fn elect_primary(&mut self) {
         let open = self.all_paths().filter(|path| path.is_open());
-        let oldest = open.map(|path| path.id).min();
-        let mut others = self.other_paths().iter();
-        if let Some(at) = others.position(|path| Some(path.id) == oldest) {
+        if let (false, Some(oldest)) = (self.path.is_open(), open.map(|path| path.id).min()) {
+            self.make_primary(oldest);
+        }
+    }
+
+    pub(super) fn make_primary(&mut self, id: PathId) {
+        if let Some(at) = self.other_paths().iter().position(|path| path.id == id) {
             self.swap_path(at);
-            self.multipath
-                .iter_mut()
-                .for_each(|m| m.primary = self.path.id);
+            self.multipath.iter_mut().for_each(|m| m.primary = id);
+            self.stats.migrations += 1;
+            self.notify(Event::Migrated);
+            self.offer_migration();
         }
     }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::Connection;
 use super::close::Farewell;
+use super::handover::Handover;
 use super::scheduling::Turn;
 use crate::limits::PATH_EVENTS;
 use crate::path::Path;
@@ -24,6 +25,7 @@ pub(super) struct Multipath {
     /// number never changes, which bounds all that the peer can make us hold.
     pub(super) others: Vec<Path>,
     pub(super) primary: PathId,
+    pub(super) handover: Option<Handover>,
     /// The highest path ID that we allow, and that the peer does.
     pub(super) our_limit: PathId,
     pub(super) peer_limit: PathId,
@@ -157,6 +159,7 @@ impl Connection {
         self.multipath = Some(Box::new(Multipath {
             others,
             primary: PathId::INITIAL,
+            handover: None,
             our_limit: PathId(self.config.max_paths - 1),
             peer_limit: self.peer.max_path_id.unwrap_or_default(),
             limit_due: false,

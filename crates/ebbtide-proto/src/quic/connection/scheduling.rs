@@ -99,6 +99,8 @@ impl Connection {
         self.all_paths_mut()
             .for_each(|path| path.link.release_at = None);
         let shared = self.streams.shared_priority();
+        // Or pinned data would take all the room that shared data is waiting to have.
+        let run = if shared.is_some() { MIN_RUN } else { 0 };
         let goes_first = |this: &Self, path: &Path| {
             let pinned = this.streams.pinned_priority(path.id);
             pinned.is_some()
@@ -107,10 +109,10 @@ impl Connection {
         let has_pinned = |this: &Self, path: &Path| this.streams.pinned_priority(path.id).is_some();
         let has_copies = |_: &Self, path: &Path| !path.standing.copies.is_empty();
         let transmit = self
-            .try_paths(goes_first, |this| this.send_own(out, Load::Pinned))
-            .or_else(|| self.try_paths(has_copies, |this| this.send_own(out, Load::Copies)))
+            .try_paths(goes_first, |this| this.send_own(out, Load::Pinned, run))
+            .or_else(|| self.try_paths(has_copies, |this| this.send_own(out, Load::Copies, 0)))
             .or_else(|| self.send_shared(out))
-            .or_else(|| self.try_paths(has_pinned, |this| this.send_own(out, Load::Pinned)));
+            .or_else(|| self.try_paths(has_pinned, |this| this.send_own(out, Load::Pinned, run)));
         if transmit.is_none() {
             let open = self.all_paths_mut().filter(|path| path.is_open());
             open.for_each(|path| path.link.on_idle_unless_held(out.now));
@@ -119,8 +121,8 @@ impl Connection {
     }
 
     /// Sends what only the path in hand may.
-    fn send_own(&mut self, out: &mut Outlet<'_>, load: Load) -> Option<Transmit> {
-        let room = self.path.room(out.now, 0);
+    fn send_own(&mut self, out: &mut Outlet<'_>, load: Load, run: u64) -> Option<Transmit> {
+        let room = self.path.room(out.now, run);
         (room > 0).then(|| self.take_turn(out, load, room))?
     }
 
