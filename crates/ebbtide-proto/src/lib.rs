@@ -47,7 +47,7 @@ pub use self::quic::datagram::{SendDatagramError, WhenFull};
 pub use self::quic::endpoint::{ConnectionHandle, Endpoint, Routed};
 pub use self::quic::id_generator::ConnectionIdGenerator;
 pub use self::quic::incoming::Incoming;
-pub use self::quic::io::{Datagrams, Reply, Transmit};
+pub use self::quic::io::{Datagrams, ReceiveBuffer, Reply, Transmit};
 pub use self::stats::{ConnectionStats, PathStats};
 pub use self::stream::{Dir, ReadError, StreamId, Streams, WriteError};
 pub use self::version::{Side, Version};

@@ -53,6 +53,11 @@ pub(crate) const WINDOW_PER_GAP: u64 = 2048;
 pub(crate) const BLOCK_SIZES: [usize; 4] = [4 << 10, 16 << 10, 64 << 10, 256 << 10];
 /// From this size on, a frame is worth a packet of its own, and a spare block to land in.
 pub(crate) const LARGE_FRAME: usize = 4 << 10;
+/// The size of a pooled buffer for socket reads, which holds the largest datagram or GRO batch.
+pub(crate) const RECEIVE_BUFFER: usize = BLOCK_SIZES[2];
+/// From this size on, data stays in the buffer that the socket was read into, and keeps all of it
+/// alive. Less is copied out.
+pub(crate) const MIN_KEPT_RUN: usize = RECEIVE_BUFFER / 8;
 /// Free blocks that an endpoint keeps of each size.
 pub(crate) const POOLED_BLOCKS: usize = 64;
 /// Receive capacity that a connection may hold beyond its window before blocks get smaller.

@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use ebbtide_proto::{
     Addresses, Connection, ConnectionHandle, Datagrams, Ecn, Endpoint, EndpointConfig, Event,
-    Incoming, Reply, Routed, ServerConfig,
+    Incoming, ReceiveBuffer, Reply, Routed, ServerConfig,
 };
 
 use crate::{Datagram, Link};
@@ -40,14 +40,18 @@ pub struct Host {
     pub undecided: Vec<Incoming>,
     /// The largest datagram that the host's own link takes; sending a larger one fails at once.
     pub local_mtu: usize,
+    /// What datagrams are read into. Without it, the connections only borrow them.
+    pub receive_buffer: Option<ReceiveBuffer>,
     buffer: Vec<u8>,
 }
 
 impl Host {
     /// A host with no connections.
     pub fn new(config: EndpointConfig, server: Option<ServerConfig>, now: Instant) -> Self {
+        let endpoint = Endpoint::new(config, server, now, SystemTime::now());
         Self {
-            endpoint: Endpoint::new(config, server, now, SystemTime::now()),
+            receive_buffer: Some(endpoint.receive_buffer()),
+            endpoint,
             connections: BTreeMap::new(),
             events: Vec::new(),
             record_all_events: false,
@@ -76,7 +80,14 @@ impl Host {
             local: batch.to,
             remote: batch.from,
         };
-        let mut datagrams = Datagrams::new(addresses, batch.ecn, &mut batch.data, stride);
+        let mut buffer = self.receive_buffer.take();
+        let mut datagrams = match &mut buffer {
+            Some(buffer) => {
+                buffer.space()[..batch.data.len()].copy_from_slice(&batch.data);
+                buffer.datagrams(addresses, batch.ecn, batch.data.len(), stride)
+            }
+            None => Datagrams::new(addresses, batch.ecn, &mut batch.data, stride),
+        };
         while let Some(routed) = self.endpoint.route(now, &mut datagrams) {
             let reply = match routed {
                 Routed::Connection(handle, run) => {
@@ -105,6 +116,8 @@ impl Host {
                 );
             }
         }
+        drop(datagrams);
+        self.receive_buffer = buffer;
     }
 
     fn admit(&mut self, now: Instant, incoming: Incoming) -> Option<Reply> {

@@ -7,6 +7,10 @@ use aws_lc_rs::aead as aws;
 use crate::PathId;
 use crate::wire::header::TAG_LEN;
 
+const SHORT: &str = "a packet is within the cipher's length limit";
+/// Room for a partial block and a STREAM frame's fields.
+const LAST_PART: usize = 32;
+
 /// The AEAD of a TLS 1.3 cipher suite.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -63,7 +67,8 @@ pub enum CryptoBackend {
     Auto,
     /// aws-lc-rs, which decrypts straight into stream buffers.
     AwsLc,
-    /// ring, which decrypts in place, so that stream data is then copied.
+    /// ring, which decrypts within the buffer that the socket was read into. A stream keeps that
+    /// buffer if it holds a long enough run of its data, and copies the data otherwise.
     Ring,
 }
 
@@ -154,7 +159,6 @@ impl PacketKey {
     /// Encrypts `packet` after its header, and fills its last bytes with the tag.
     #[inline]
     pub(crate) fn seal(&self, number: impl Into<Serial>, packet: &mut [u8], header_len: usize) {
-        const SHORT: &str = "a packet is within the cipher's length limit";
         let (header, body) = packet.split_at_mut(header_len);
         let (payload, tag) = body
             .split_last_chunk_mut::<TAG_LEN>()
@@ -172,6 +176,37 @@ impl PacketKey {
                 let sealed =
                     key.seal_in_place_separate_tag(nonce, ring::aead::Aad::from(header), payload);
                 tag.copy_from_slice(sealed.expect(SHORT).as_ref());
+            }
+        }
+    }
+
+    /// The same for a payload that starts with `data`, of which only the rest is in `packet` yet.
+    #[inline]
+    pub(crate) fn seal_from(
+        &self,
+        number: Serial,
+        packet: &mut [u8],
+        header_len: usize,
+        data: &[u8],
+    ) {
+        const BLOCK: usize = 16;
+        let (header, body) = packet.split_at_mut(header_len);
+        // The cipher takes the payload in two parts, and is quickest if the first is whole blocks.
+        let (blocks, odd) = data.split_at(data.len() / BLOCK * BLOCK);
+        let (sealed, rest) = body.split_at_mut(blocks.len());
+        rest[..odd.len()].copy_from_slice(odd);
+        match (&self.aead, rest.len() - TAG_LEN) {
+            (Aead::AwsLc(key), len @ ..=LAST_PART) => {
+                let mut last = [0; LAST_PART];
+                last[..len].copy_from_slice(&rest[..len]);
+                let nonce = aws::Nonce::assume_unique_for_key(self.nonce(number));
+                let header = aws::Aad::from(header);
+                key.seal_out_of_place_scatter(nonce, header, blocks, sealed, &last[..len], rest)
+                    .expect(SHORT);
+            }
+            _ => {
+                sealed.copy_from_slice(blocks);
+                self.seal(number, packet, header_len);
             }
         }
     }
@@ -207,6 +242,33 @@ impl PacketKey {
             Aead::AwsLc(aead) => Some(OutOfPlace { key: self, aead }),
             Aead::Ring(_) => None,
         }
+    }
+
+    /// The same key as one that decrypts to an earlier place in one buffer, if its library can.
+    #[inline]
+    pub(crate) fn sliding(&self) -> Option<Sliding<'_>> {
+        match &self.aead {
+            Aead::AwsLc(_) => None,
+            Aead::Ring(aead) => Some(Sliding { key: self, aead }),
+        }
+    }
+}
+
+pub(crate) struct Sliding<'a> {
+    key: &'a PacketKey,
+    aead: &'a ring::aead::LessSafeKey,
+}
+
+impl Sliding<'_> {
+    /// Decrypts the payload and tag at `span[body..]` to the start of `span`. A failure wipes as
+    /// many bytes there.
+    #[inline]
+    #[must_use]
+    pub(crate) fn open(&self, number: Serial, header: &[u8], span: &mut [u8], body: usize) -> bool {
+        let nonce = ring::aead::Nonce::assume_unique_for_key(self.key.nonce(number));
+        self.aead
+            .open_within(nonce, ring::aead::Aad::from(header), span, body..)
+            .is_ok()
     }
 }
 

@@ -22,8 +22,8 @@ use crate::wire::connection_id::ResetToken;
 use crate::wire::header::{Invariants, LONG_FORM, LongHeader, LongPacket, PacketKind};
 use crate::wire::params::PreferredAddress;
 use crate::{
-    Addresses, ClientConfig, ConnectError, ConnectionId, Datagrams, Ecn, EndpointConfig, Reply,
-    ServerConfig, Side, Version,
+    Addresses, ClientConfig, ConnectError, ConnectionId, Datagrams, Ecn, EndpointConfig,
+    ReceiveBuffer, Reply, ServerConfig, Side, Version,
 };
 
 /// Names a connection within its endpoint. No handle is ever used twice.
@@ -51,6 +51,8 @@ pub struct Endpoint {
     server: Option<Arc<ServerConfig>>,
     /// The IDs that we issued, and those that clients first wrote to.
     ids: HashMap<ConnectionId, ConnectionHandle>,
+    /// The entry of `ids` that was found last, which spares most batches the keyed hash.
+    last_found: Option<(ConnectionId, ConnectionHandle)>,
     reset_tokens: HashMap<ResetToken, ConnectionHandle>,
     connections: HashMap<ConnectionHandle, Registered>,
     next_handle: u64,
@@ -90,6 +92,7 @@ impl Endpoint {
         Self {
             server: server.map(Arc::new),
             ids: HashMap::new(),
+            last_found: None,
             reset_tokens: HashMap::new(),
             connections: HashMap::new(),
             next_handle: 0,
@@ -137,6 +140,11 @@ impl Endpoint {
         Ok((handle, connection.inspect_err(|_| self.remove(handle))?))
     }
 
+    /// A buffer to read sockets into, again and again.
+    pub fn receive_buffer(&self) -> ReceiveBuffer {
+        ReceiveBuffer::new(self.pool.clone())
+    }
+
     /// Takes the next run of datagrams that need the same treatment. Call it until it returns `None`.
     pub fn route<'a>(&mut self, now: Instant, datagrams: &mut Datagrams<'a>) -> Option<Routed<'a>> {
         while !datagrams.data.is_empty() {
@@ -146,10 +154,9 @@ impl Endpoint {
                 _ => Invariants::read(first).map(|header| header.destination),
             };
             let id = id.and_then(ConnectionId::new);
-            if let Some((id, &handle)) = id.and_then(|id| Some((id, self.ids.get(&id)?))) {
-                let same_id = |datagram: &&[u8]| {
-                    datagram[0] & LONG_FORM == 0 && datagram[1..].starts_with(&id)
-                };
+            if let Some((id, handle)) = id.and_then(|id| self.find(id)) {
+                let same_id =
+                    |datagram: &&[u8]| datagram[0] & LONG_FORM == 0 && id.starts(&datagram[1..]);
                 let followers = datagrams
                     .data
                     .chunks(datagrams.stride)
@@ -178,6 +185,19 @@ impl Endpoint {
             }
         }
         None
+    }
+
+    #[inline]
+    fn find(&mut self, id: ConnectionId) -> Option<(ConnectionId, ConnectionHandle)> {
+        if self.last_found.is_none_or(|(last, _)| last != id) {
+            self.last_found = Some((id, *self.ids.get(&id)?));
+        }
+        self.last_found
+    }
+
+    fn forget_id(&mut self, id: &ConnectionId) {
+        self.ids.remove(id);
+        self.last_found = None;
     }
 
     fn on_stranger(
@@ -271,10 +291,10 @@ impl Endpoint {
         let Some(held) = self.waiting.get_mut(id) else {
             return false;
         };
-        let bytes = held.iter().map(|(_, data)| cost(data)).sum::<usize>() + cost(datagram.data);
+        let bytes = held.iter().map(|(_, data)| cost(data)).sum::<usize>() + cost(&datagram.data);
         if held.is_empty() || (bytes <= INCOMING_BYTES && self.waiting_bytes < TOTAL_INCOMING_BYTES)
         {
-            self.waiting_bytes += cost(datagram.data);
+            self.waiting_bytes += cost(&datagram.data);
             held.push((datagram.ecn, datagram.data.to_vec()));
         }
         true
@@ -448,9 +468,9 @@ impl Endpoint {
                 let (id, token) = self.issue_id(handle);
                 path.local_ids.add_and_announce(id, token);
             }
-            let registered = self.connections.entry(handle).or_default();
             for id in path.local_ids.retired.drain(..) {
-                self.ids.remove(&id);
+                self.forget_id(&id);
+                let registered = self.connections.entry(handle).or_default();
                 registered.ids.retain(|other| *other != id);
             }
             tokens_changed |= std::mem::take(&mut path.remote_ids.tokens_changed);
@@ -476,7 +496,7 @@ impl Endpoint {
     pub fn remove(&mut self, handle: ConnectionHandle) {
         let registered = self.connections.remove(&handle).unwrap_or_default();
         for id in &registered.ids {
-            self.ids.remove(id);
+            self.forget_id(id);
         }
         for token in &registered.reset_tokens {
             self.reset_tokens.remove(token);

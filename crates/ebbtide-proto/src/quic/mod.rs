@@ -9,4 +9,5 @@ pub(crate) mod id_generator;
 pub(crate) mod incoming;
 pub(crate) mod io;
 pub(crate) mod landing;
-pub(crate) mod negotiation;
+mod negotiation;
+mod run;

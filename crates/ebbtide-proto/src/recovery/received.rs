@@ -92,8 +92,21 @@ impl ReceivedPackets {
 
     #[inline]
     pub(crate) fn insert(&mut self, now: Instant, number: u64, ack_eliciting: bool, ecn: Ecn) {
-        let expected = self.expected();
-        self.ranges.insert(number..number + 1);
+        self.insert_run(now, number..number + 1, ack_eliciting, ecn);
+    }
+
+    /// Several packets must all be newer than any before.
+    #[inline]
+    pub(crate) fn insert_run(
+        &mut self,
+        now: Instant,
+        numbers: Range<u64>,
+        ack_eliciting: bool,
+        ecn: Ecn,
+    ) {
+        let (expected, number, last) = (self.expected(), numbers.start, numbers.end - 1);
+        let count = numbers.end - numbers.start;
+        self.ranges.insert(numbers);
         if number >= expected {
             self.largest_at = Some(now);
         }
@@ -102,15 +115,15 @@ impl ReceivedPackets {
         }
         match ecn {
             Ecn::NotEct => {}
-            Ecn::Ect0 => self.ecn.ect0 += 1,
-            Ecn::Ect1 => self.ecn.ect1 += 1,
-            Ecn::Ce => self.ecn.ce += 1,
+            Ecn::Ect0 => self.ecn.ect0 += count,
+            Ecn::Ect1 => self.ecn.ect1 += count,
+            Ecn::Ce => self.ecn.ce += count,
         }
         if ack_eliciting {
-            self.waiting += 1;
+            self.waiting += count;
             self.waiting_since.get_or_insert(now);
             let gap_is_loss =
-                |gap| self.policy.reordering > 0 && number >= gap + self.policy.reordering;
+                |gap| self.policy.reordering > 0 && last >= gap + self.policy.reordering;
             self.urgent |= self.waiting > self.policy.threshold
                 || ecn == Ecn::Ce
                 || self.unreported_gap.is_some_and(gap_is_loss);

@@ -144,7 +144,7 @@ pub(crate) struct Settled {
 }
 
 impl Settled {
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, frame: SentFrame) {
         if let (Some(SentFrame::Stream(run)), SentFrame::Stream(next)) =
             (self.frames.last_mut(), frame)
@@ -234,6 +234,38 @@ impl SentPackets {
         }
     }
 
+    /// Records `count` packets that hold only a STREAM frame: `first`, and those that follow it.
+    pub(crate) fn record_run(
+        &mut self,
+        now: Instant,
+        size: u16,
+        traits: Traits,
+        first: Chunk,
+        count: usize,
+    ) {
+        let first_frame = self.first_frame.wrapping_add(self.frames.len() as u32);
+        self.frames.extend((0..count as u64).map(|index| {
+            let offset = first.offset + index * u64::from(first.len);
+            SentFrame::Stream(Chunk { offset, ..first })
+        }));
+        self.packets
+            .extend((0..count as u32).map(|index| SentPacket {
+                sent_at: now,
+                first_frame: first_frame.wrapping_add(index),
+                frames: 1,
+                size,
+                traits: Traits {
+                    ack_eliciting: true,
+                    in_flight: true,
+                    ..traits
+                },
+                settled: false,
+                copied: false,
+            }));
+        self.ack_eliciting += count as u64;
+        self.last_ack_eliciting_at = Some(now);
+    }
+
     /// Leaves out a number, to catch a peer that acknowledges blindly (RFC 9000 §21.4).
     pub(crate) fn skip(&mut self, now: Instant) {
         let number = self.next_number();
@@ -270,23 +302,52 @@ impl SentPackets {
             if !self.lost.is_empty() {
                 self.revive(&range, &mut acked, settled);
             }
-            for number in range.start.max(self.first_number)..range.end {
-                let Some(packet) = self.settle(number, settled) else {
-                    continue;
-                };
-                acked.tally.add(number, &packet, false);
-                acked.progress = true;
-                any_eliciting |= packet.traits.ack_eliciting;
-                if number == largest && !packet.traits.other_route {
-                    acked.sample_from = Some(packet.sent_at);
+            let eliciting_before = self.ack_eliciting;
+            let mut number = range.start.max(self.first_number);
+            while number < range.end {
+                let end = self.settle_acked(number..range.end, &mut acked.tally, settled);
+                acked.progress |= end > number;
+                if (number..end).contains(&largest) {
+                    let packet = &self.packets[(largest - self.first_number) as usize];
+                    acked.sample_from = (!packet.traits.other_route).then_some(packet.sent_at);
                 }
+                number = end + 1;
             }
+            any_eliciting |= self.ack_eliciting < eliciting_before;
         }
         acked.sample_from = acked.sample_from.filter(|_| any_eliciting);
         acked.is_newest = largest > self.largest_acked;
         self.largest_acked = self.largest_acked.max(largest);
         self.drop_settled();
         Ok(acked)
+    }
+
+    /// Settles `numbers` up to the first that already is, and returns that number or the end.
+    #[inline]
+    fn settle_acked(
+        &mut self,
+        numbers: Range<u64>,
+        tally: &mut Tally,
+        settled: &mut Settled,
+    ) -> u64 {
+        let place = |number: u64| (number - self.first_number) as usize;
+        let (from, to) = (place(numbers.start), place(numbers.end));
+        let first_frame = self.packets[from]
+            .first_frame
+            .wrapping_sub(self.first_frame) as usize;
+        let (mut number, mut frames) = (numbers.start, 0);
+        for packet in self.packets.range_mut(from..to) {
+            if std::mem::replace(&mut packet.settled, true) {
+                break;
+            }
+            tally.add(number, packet, false);
+            self.ack_eliciting -= u64::from(packet.traits.ack_eliciting);
+            frames += usize::from(packet.frames);
+            number += 1;
+        }
+        let frames = self.frames.range(first_frame..first_frame + frames);
+        frames.for_each(|frame| settled.push(*frame));
+        number
     }
 
     /// Credits late acknowledgements. quiceh never acknowledges a retransmission for a stream

@@ -38,8 +38,8 @@ mod write;
 pub(crate) use self::control::Control;
 pub use self::error::{ReadError, WriteError};
 pub use self::id::{Dir, StreamId};
-pub(crate) use self::pool::Pool;
-pub(crate) use self::recv::{Arrival, Outcome, Vacancy};
+pub(crate) use self::pool::{Block, Pool};
+pub(crate) use self::recv::{Arrival, Outcome, RunData, Vacancy};
 pub(crate) use self::send::{DataSink, Offer};
 pub(crate) use self::send_buffer::SendBuffer;
 

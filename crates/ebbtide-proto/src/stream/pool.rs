@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::BytesMut;
 
-use crate::limits::{BLOCK_SIZES, POOLED_BLOCKS};
+use crate::limits::{BLOCK_SIZES, POOLED_BLOCKS, RECEIVE_BUFFER};
 use crate::lock;
 
 #[derive(Debug)]
@@ -20,11 +20,29 @@ pub(crate) struct Pool {
 
 /// One allocation of receive memory.
 #[derive(Debug)]
-pub(super) struct Block {
+pub(crate) struct Block {
     /// The part that is neither read nor cut off. Callers only ever shorten it.
-    pub(super) data: BytesMut,
+    pub(crate) data: BytesMut,
     /// The size of the whole allocation, all of which is initialised.
     size: usize,
+    /// Whether this is the one handle through which the allocation returns to the pool.
+    returns: bool,
+}
+
+impl Block {
+    /// `handle` comes from a block of `size`. Makes that block whole again, if no other part of
+    /// it is in use.
+    fn reclaim(handle: &mut BytesMut, size: usize) -> bool {
+        handle.clear();
+        let whole = handle.try_reclaim(size) && handle.capacity() == size;
+        if whole {
+            // SAFETY: the handle is into an allocation of `size` bytes that was made by `zeroed`
+            // and never grown. `try_reclaim` does not allocate, so a capacity of `size` is that
+            // whole allocation, owned by this handle alone and initialised.
+            unsafe { handle.set_len(size) };
+        }
+        whole
+    }
 }
 
 impl Pool {
@@ -37,32 +55,34 @@ impl Pool {
 
     /// Blocks are reused as they are: zeroing one, or faulting in fresh pages, would cost more
     /// than the copy that they save. Stale bytes are never readable, since only received ranges are.
-    fn take(&self, size: usize) -> Block {
+    pub(crate) fn take(&self, size: usize) -> Block {
         let reused = class_of(size).and_then(|class| {
             let free = &mut lock(&self.free)[class];
             // The newest blocks are warm in the cache; the oldest is the likeliest to be free.
             let mut candidates = (0..free.len()).rev().take(3).chain(0..free.len().min(1));
-            let found = candidates.find(|&at| free[at].try_reclaim(size))?;
+            let found = candidates.find(|&at| Block::reclaim(&mut free[at], size))?;
             free.remove(found)
         });
-        let data = match reused {
-            Some(mut data) if data.capacity() == size => {
-                // SAFETY: every pooled handle is into an allocation of `size` bytes that was made
-                // by `zeroed` below and never grown. `try_reclaim` does not allocate, so a capacity
-                // of `size` is that whole allocation, owned by this handle alone and initialised.
-                unsafe { data.set_len(size) };
-                data
-            }
-            _ => BytesMut::zeroed(size),
-        };
-        Block { data, size }
+        Block {
+            data: reused.unwrap_or_else(|| BytesMut::zeroed(size)),
+            size,
+            returns: true,
+        }
     }
 
-    fn give(&self, mut block: Block) {
-        let Some(class) = class_of(block.size) else {
+    /// Makes a block that came from [`take`](Self::take) whole again, or else swaps it for another.
+    #[inline]
+    pub(crate) fn renew(&self, block: &mut Block) {
+        let size = block.size;
+        if block.data.len() < size && !Block::reclaim(&mut block.data, size) {
+            self.give(std::mem::replace(block, self.take(size)));
+        }
+    }
+
+    fn give(&self, block: Block) {
+        let Some(class) = class_of(block.size).filter(|_| block.returns) else {
             return;
         };
-        block.data.clear();
         let free = &mut lock(&self.free)[class];
         if free.len() == POOLED_BLOCKS {
             free.pop_front();
@@ -101,6 +121,16 @@ impl Memory {
     pub(super) fn take(&mut self, size: usize) -> Block {
         self.allocated += size as u64;
         self.pool.take(size)
+    }
+
+    /// Makes a block of part of a receive buffer. It keeps all of that alive, and counts as much.
+    pub(super) fn keep(&mut self, data: BytesMut) -> Block {
+        self.allocated += RECEIVE_BUFFER as u64;
+        Block {
+            data,
+            size: RECEIVE_BUFFER,
+            returns: false,
+        }
     }
 
     pub(super) fn give(&mut self, block: Block) {

@@ -47,6 +47,13 @@ impl SendQueue {
         }
     }
 
+    /// Whether other streams take turns with the first.
+    pub(super) fn has_rivals(&self) -> bool {
+        self.levels
+            .first()
+            .is_some_and(|(_, level)| level.len() > 1)
+    }
+
     /// Ends the first stream's turn.
     pub(super) fn rotate(&mut self) {
         if let Some((_, level)) = self.levels.first_mut().filter(|(_, level)| level.len() > 1) {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use bytes::BytesMut;
+
 use super::pool::{Block, Memory, Pool};
 use super::recv_buffer::{RecvBuffer, Supply};
 use super::window::Window;
@@ -60,6 +62,17 @@ pub(crate) enum Arrival<'a> {
     InPlace,
     /// At the start of the connection's spare block.
     InSpare,
+}
+
+/// Where the data of a run of STREAM frames is.
+pub(crate) enum RunData<'a> {
+    /// In its stream's [`room`](Streams::room).
+    InPlace,
+    /// The same, and one more frame has landed right after it.
+    BeforeMore,
+    Borrowed(&'a [u8]),
+    /// In a receive buffer, which the stream may keep.
+    Owned(BytesMut),
 }
 
 /// What became of a STREAM frame.
@@ -223,6 +236,15 @@ impl Streams {
         })
     }
 
+    /// The bytes from `offset` on that the stream has allocated in one piece, and that hold nothing.
+    #[inline]
+    pub(crate) fn room(&mut self, id: StreamId, offset: u64) -> &mut [u8] {
+        let stream = self.receiver.streams.get_mut(&id);
+        stream
+            .and_then(|stream| stream.buffer.room(offset))
+            .unwrap_or_default()
+    }
+
     /// Moves an empty block's start past `lead` bytes, so that the data after them is in place.
     #[inline]
     pub(crate) fn skip_lead(&mut self, id: StreamId, lead: usize) {
@@ -242,7 +264,48 @@ impl Streams {
         chunk: Chunk,
         arrival: Arrival<'_>,
     ) -> Result<Outcome, TransportError> {
-        if !matches!(arrival, Arrival::InPlace) && !self.receiver.streams.contains_key(&chunk.id) {
+        let range = chunk.offset..chunk.end();
+        self.store(chunk, chunk.len, |buffer, supply, spare| match arrival {
+            Arrival::InPlace => {
+                buffer.commit(range, supply);
+                0
+            }
+            Arrival::InSpare => {
+                buffer.adopt(spare.take().expect("the data landed in it"), range, supply)
+            }
+            Arrival::Elsewhere(data) => buffer.insert(chunk.offset, data, supply),
+        })
+    }
+
+    /// Takes consecutive frames, each of about `frame_len` bytes, as one.
+    #[inline]
+    pub(crate) fn on_run(
+        &mut self,
+        chunk: Chunk,
+        frame_len: u32,
+        data: RunData<'_>,
+    ) -> Result<Outcome, TransportError> {
+        let range = chunk.offset..chunk.end();
+        self.store(chunk, frame_len, |buffer, supply, _| {
+            match data {
+                RunData::InPlace => buffer.commit(range, supply),
+                RunData::BeforeMore => buffer.record(range),
+                RunData::Borrowed(data) => return buffer.insert(chunk.offset, data, supply),
+                RunData::Owned(data) => return buffer.keep(chunk.offset, data, supply),
+            }
+            0
+        })
+    }
+
+    /// Checks a frame, and has `place` store its data and say how much of it was copied.
+    #[inline]
+    fn store(
+        &mut self,
+        chunk: Chunk,
+        frame_len: u32,
+        place: impl FnOnce(&mut RecvBuffer, &mut Supply<'_>, &mut Option<Block>) -> u64,
+    ) -> Result<Outcome, TransportError> {
+        if !self.receiver.streams.contains_key(&chunk.id) {
             self.admit(chunk.id, Half::Receiving)?;
         }
         let receiver = &mut self.receiver;
@@ -258,26 +321,18 @@ impl Streams {
 
         let range = chunk.offset..chunk.end();
         let gaps = STREAM_GAPS + (stream.window.size / WINDOW_PER_GAP) as usize;
-        if chunk.len > 0 && stream.buffer.would_exceed_gaps(range.clone(), gaps) {
+        if chunk.len > 0 && stream.buffer.would_exceed_gaps(range, gaps) {
             return Ok(Outcome::Refused);
         }
         let supply = &mut Supply {
             memory: &mut receiver.memory,
             window: receiver.window.size,
             final_size: stream.final_size,
+            frame_len: frame_len as usize,
         };
-        match arrival {
-            Arrival::InPlace => stream.buffer.commit(range, supply),
-            Arrival::InSpare => {
-                let block = receiver.spare.take().expect("the data landed in it");
-                receiver.copied += stream.buffer.adopt(block, range, supply);
-            }
-            Arrival::Elsewhere(data) => {
-                receiver.copied += stream.buffer.insert(chunk.offset, data, supply);
-            }
-        }
-        if chunk.len as usize >= LARGE_FRAME {
-            supply.renew_spare(&mut receiver.spare, chunk.len as usize);
+        receiver.copied += place(&mut stream.buffer, supply, &mut receiver.spare);
+        if supply.frame_len >= LARGE_FRAME {
+            supply.renew_spare(&mut receiver.spare);
         }
         stream.busy = true;
         if stream.claim_wake() {

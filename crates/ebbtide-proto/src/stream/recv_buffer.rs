@@ -7,10 +7,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::pool::{Block, Memory};
-use crate::limits::{BLOCK_SIZES, SPARE_BLOCK_BYTES};
+use crate::limits::{BLOCK_SIZES, MIN_KEPT_RUN, SPARE_BLOCK_BYTES};
 use crate::range_set::RangeSet;
 
 /// Room for the frame fields, and an ACK, that share a packet with the data.
@@ -24,6 +24,8 @@ pub(super) struct Supply<'a> {
     pub(super) window: u64,
     /// The stream's final size, if known.
     pub(super) final_size: Option<u64>,
+    /// The data in one of the packets that are arriving.
+    pub(super) frame_len: usize,
 }
 
 impl Supply<'_> {
@@ -41,9 +43,9 @@ impl Supply<'_> {
         self.memory.allocated() > 2 * self.allowance()
     }
 
-    /// Makes sure that `spare` can take another frame of `len` bytes.
-    pub(super) fn renew_spare(&mut self, spare: &mut Option<Block>, len: usize) {
-        let room = len + FOOTER_ROOM;
+    /// Makes sure that `spare` can take another frame like this one.
+    pub(super) fn renew_spare(&mut self, spare: &mut Option<Block>) {
+        let room = self.frame_len + FOOTER_ROOM;
         if spare.as_ref().is_none_or(|block| block.data.len() < room) {
             let frames = if self.is_short() { 1 } else { 4 };
             let size = block_size(frames * room as u64);
@@ -153,6 +155,18 @@ impl RecvBuffer {
         block.get_mut(at..)?.get_mut(..len)
     }
 
+    /// All such bytes from `offset` on.
+    pub(super) fn room(&mut self, offset: u64) -> Option<&mut [u8]> {
+        let free = self
+            .scattered
+            .first_missing(offset.max(self.ready)..u64::MAX);
+        let free = free.filter(|free| free.start == offset)?;
+        let (block, at) = self.locate(offset)?;
+        let rest = block.get_mut(at..)?;
+        let len = (free.end - offset).min(rest.len() as u64);
+        Some(&mut rest[..len as usize])
+    }
+
     /// `len` bytes for a forward packet that is guessed to continue the stream after `lead` bytes
     /// of frame fields. Also returns how many of them are unread data, which the caller must save
     /// and restore. Lent bytes were split off the block, so they cannot be among them.
@@ -189,16 +203,20 @@ impl RecvBuffer {
     /// Records authenticated bytes that are already in their place.
     #[inline]
     pub(super) fn commit(&mut self, range: Range<u64>, supply: &mut Supply<'_>) {
-        self.packet_room = self
-            .packet_room
-            .max((range.end - range.start) as usize + FOOTER_ROOM);
+        self.packet_room = self.packet_room.max(supply.frame_len + FOOTER_ROOM);
+        self.record(range);
+        if self.covered_end() < self.stored_end() + self.packet_room as u64 {
+            self.renew_tail(supply);
+        }
+    }
+
+    /// The same, leaving every block as it is.
+    #[inline]
+    pub(super) fn record(&mut self, range: Range<u64>) {
         if range.start <= self.ready {
             self.ready = self.scattered.absorb(self.ready.max(range.end));
         } else {
             self.scattered.insert(range);
-        }
-        if self.covered_end() < self.stored_end() + self.packet_room as u64 {
-            self.renew_tail(supply);
         }
     }
 
@@ -209,7 +227,7 @@ impl RecvBuffer {
         if end <= self.ready || data.is_empty() {
             return 0;
         }
-        self.packet_room = self.packet_room.max(data.len() + FOOTER_ROOM);
+        self.packet_room = self.packet_room.max(supply.frame_len + FOOTER_ROOM);
         while self.covered_end() < end {
             self.extend(end - self.covered_end(), supply);
         }
@@ -235,18 +253,37 @@ impl RecvBuffer {
     ) -> u64 {
         let len = (range.end - range.start) as usize;
         let wasteful = supply.is_over_budget() && block.data.len() > 4 * len;
-        if wasteful || range.start != self.stored_end() || range.start < self.reserved_until {
+        if wasteful || !self.may_append(range.start) {
             let copied = self.insert(range.start, &block.data[..len], supply);
             supply.memory.give(block);
             return copied;
         }
-        self.cut_tail(supply.memory);
-        self.spans.push_back(Span {
-            start: range.start,
-            block,
-        });
+        self.append(block, supply.memory);
         self.commit(range, supply);
         0
+    }
+
+    /// The same for data in the buffer that a socket was read into. The next is expected to come
+    /// likewise, so no room is made for it.
+    pub(super) fn keep(&mut self, offset: u64, data: BytesMut, supply: &mut Supply<'_>) -> u64 {
+        if data.len() < MIN_KEPT_RUN || supply.is_short() || !self.may_append(offset) {
+            return self.insert(offset, &data, supply);
+        }
+        let range = offset..offset + data.len() as u64;
+        self.append(supply.memory.keep(data), supply.memory);
+        self.record(range);
+        0
+    }
+
+    fn may_append(&self, offset: u64) -> bool {
+        offset == self.stored_end() && offset >= self.reserved_until
+    }
+
+    /// Continues the buffer with `block`, right after the last stored byte.
+    fn append(&mut self, block: Block, memory: &mut Memory) {
+        self.cut_tail(memory);
+        let start = self.stored_end();
+        self.spans.push_back(Span { start, block });
     }
 
     /// Ends the last block where its data ends and starts another, so that no packet straddles
@@ -415,8 +452,9 @@ mod tests {
                 memory: &mut memory,
                 window: 1 << 20,
                 final_size,
+                frame_len: data.len(),
             };
-            match rng.u8(0..12) {
+            match rng.u8(0..14) {
                 0 => buffer
                     .vacancy(range.start, rng.usize(0..3000))
                     .into_iter()
@@ -443,6 +481,14 @@ mod tests {
                     block.data[..data.len()].copy_from_slice(data);
                     buffer.adopt(block, range, supply);
                 }
+                6 => {
+                    let run = &stream[start..(start + rng.usize(1..20_000)).min(stream.len())];
+                    buffer.keep(range.start, run.into(), supply);
+                }
+                7 => buffer
+                    .room(range.start)
+                    .into_iter()
+                    .for_each(|room| room.fill(0)),
                 _ => match buffer.vacancy(range.start, data.len() + 9) {
                     Some(vacancy) => {
                         vacancy.fill(0xee);

@@ -254,6 +254,60 @@ impl Streams {
         while self.write_fresh(sink) {}
     }
 
+    /// Offers `write` a slice of what [`write_data`](Self::write_data) would write next, for
+    /// units of `size` bytes that hold nothing else. `write` returns how much of it it took.
+    ///
+    /// The last byte that may be sent is left out, so that the FIN, running dry and running out of
+    /// credit are all left to `write_data`.
+    #[inline]
+    pub(crate) fn write_run(
+        &mut self,
+        size: usize,
+        write: impl FnOnce((StreamId, u64, &[u8])) -> usize,
+    ) {
+        let sender = &mut self.sender;
+        let next = sender
+            .fresh
+            .first()
+            .filter(|_| sender.urgent.is_empty() && !sender.strict);
+        let Some((id, stream)) = next.and_then(|id| Some((id, sender.streams.get_mut(&id)?)))
+        else {
+            return;
+        };
+        let credit = stream
+            .credit()
+            .min(sender.limit.saturating_sub(sender.sent));
+        let mut max = stream.buffer.unsent().min(credit).saturating_sub(1);
+        if !stream.in_one_run && sender.fresh.has_rivals() {
+            max = max.min(u64::from(TURN_BYTES - sender.turn_used) + size as u64);
+        }
+        if max < size as u64 {
+            return;
+        }
+        let offset = stream.buffer.sent();
+        let taken = stream
+            .buffer
+            .transmit_slice(max, |data| write((id, offset, data)));
+        sender.sent += taken as u64;
+        sender.turn_used += taken as u32;
+        if sender.turn_used >= TURN_BYTES {
+            self.end_turn(id);
+        }
+    }
+
+    fn end_turn(&mut self, id: StreamId) {
+        let sender = &mut self.sender;
+        if sender
+            .streams
+            .get(&id)
+            .is_some_and(|stream| !stream.in_one_run)
+        {
+            sender.fresh.rotate();
+        }
+        sender.turn_used = 0;
+        self.wake_writer(id);
+    }
+
     /// Returns whether `sink` may take more.
     #[inline]
     fn write_fresh(&mut self, sink: &mut impl DataSink) -> bool {
@@ -295,11 +349,7 @@ impl Streams {
             self.schedule(id);
             self.wake_writer(id);
         } else if sender.turn_used >= TURN_BYTES {
-            if !stream.in_one_run {
-                sender.fresh.rotate();
-            }
-            sender.turn_used = 0;
-            self.wake_writer(id);
+            self.end_turn(id);
         }
         if self.sender.sent == self.sender.limit {
             self.report_blocked();

@@ -102,17 +102,7 @@ impl SendBuffer {
             self.lost.remove(offset..end);
         }
         self.sent = self.sent.max(end);
-        if end > self.written - self.gathered.len() as u64 {
-            self.seal_gathered();
-        }
-        let holds =
-            |(start, chunk): &(u64, Bytes)| (*start..start + chunk.len() as u64).contains(&offset);
-        if !self.chunks.get(self.cursor).is_some_and(holds) {
-            self.cursor = self
-                .chunks
-                .partition_point(|(start, _)| *start <= offset)
-                .saturating_sub(1);
-        }
+        self.seek(offset..end);
         while !out.is_empty() {
             let (start, chunk) = &self.chunks[self.cursor];
             let source = &chunk[(end - out.len() as u64 - start) as usize..];
@@ -120,6 +110,35 @@ impl SendBuffer {
             part.copy_from_slice(&source[..part.len()]);
             self.cursor += usize::from(part.len() == source.len());
             out = rest;
+        }
+    }
+
+    /// Has `send` take what it wants of the next `max` unsent bytes, as far as they lie together,
+    /// and notes that many as sent. At least `max` bytes must be unsent, and `max` is not 0.
+    #[inline]
+    pub(crate) fn transmit_slice(&mut self, max: u64, send: impl FnOnce(&[u8]) -> usize) -> usize {
+        self.seek(self.sent..self.sent + 1);
+        let (start, chunk) = &self.chunks[self.cursor];
+        let unsent = &chunk[(self.sent - start) as usize..];
+        let len = send(&unsent[..max.min(unsent.len() as u64) as usize]);
+        self.sent += len as u64;
+        len
+    }
+
+    /// Makes sure that `range` is in chunks, and points the cursor at the first of them.
+    #[inline]
+    fn seek(&mut self, range: Range<u64>) {
+        if range.end > self.written - self.gathered.len() as u64 {
+            self.seal_gathered();
+        }
+        let holds = |(start, chunk): &(u64, Bytes)| {
+            (*start..start + chunk.len() as u64).contains(&range.start)
+        };
+        if !self.chunks.get(self.cursor).is_some_and(holds) {
+            self.cursor = self
+                .chunks
+                .partition_point(|(start, _)| *start <= range.start)
+                .saturating_sub(1);
         }
     }
 

@@ -24,6 +24,17 @@ impl ConnectionId {
         })
     }
 
+    /// Whether `bytes` start with this ID.
+    #[inline]
+    pub(crate) fn starts(&self, bytes: &[u8]) -> bool {
+        // A comparison of known length needs no call.
+        const USUAL_LEN: usize = 8;
+        match bytes.first_chunk::<USUAL_LEN>() {
+            Some(start) if self.len() == USUAL_LEN => self.bytes[..USUAL_LEN] == *start,
+            _ => bytes.starts_with(self),
+        }
+    }
+
     pub(crate) fn random(len: u8) -> Self {
         let mut id = Self {
             len,

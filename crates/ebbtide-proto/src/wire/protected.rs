@@ -13,6 +13,17 @@ pub(crate) type Mask = [u8; 16];
 /// Stream IDs from here up do not fit an extended header.
 pub(crate) const HEADER_STREAM_IDS: u64 = 1 << 30;
 
+/// By a count of bytes, a number with all their bits set. Shifting 128 bits is slow.
+const LOW_BYTES: [u128; sample_distance(true) + 1] = {
+    let (mut table, mut len) = ([0; _], 0);
+    while len < table.len() {
+        table[len] = (1 << (8 * len)) - 1;
+        len += 1;
+    }
+    table
+};
+const HAS_SAMPLE: &str = "the packet has a sample";
+
 /// How far after the start of the packet number the sample starts: the longest that the protected
 /// fields can be.
 #[inline]
@@ -36,6 +47,12 @@ pub(crate) struct Truncated {
 }
 
 impl Truncated {
+    /// Whether these are the low bits of `number`.
+    #[inline]
+    pub(crate) fn is(self, number: u64) -> bool {
+        u64::from(self.value) == number & ((1 << self.bits) - 1)
+    }
+
     /// The number with these low bits that lies closest to `expected` (RFC 9000 §A.3).
     #[inline]
     pub(crate) fn expand(self, expected: u64) -> u64 {
@@ -70,15 +87,21 @@ pub(crate) fn unprotect(
     mask: &Mask,
     extended: bool,
 ) -> Fields {
+    let fields = read_fields(packet, pn_offset, mask, extended);
+    toggle_protection(packet, pn_offset, fields.header_len - pn_offset, mask);
+    fields
+}
+
+/// Reads what [`unprotect`] would, and leaves the packet protected.
+#[inline(always)]
+pub(crate) fn read_fields(packet: &[u8], pn_offset: usize, mask: &Mask, extended: bool) -> Fields {
+    let fields: &Mask = packet[pn_offset..].first_chunk().expect(HAS_SAMPLE);
     let first = packet[0] ^ first_byte_mask(packet[0], mask);
-    let mut rest =
-        u128::from_be_bytes(*window(packet, pn_offset)) ^ (u128::from_be_bytes(*mask) << 8);
     let mut len = 0;
     // Takes a field of `code + 1` bytes.
     let mut take = |code: u32| {
         let bits = 8 * (code + 1);
-        let value = ((rest >> 96) as u32) >> (32 - bits);
-        rest <<= bits;
+        let value = (word(fields, len) ^ word(mask, 1 + len)) >> (32 - bits);
         len += code as usize + 1;
         Truncated { value, bits }
     };
@@ -97,7 +120,6 @@ pub(crate) fn unprotect(
         (offset_code, stream) = split(take(stream_code));
         offset = take(offset_code);
     }
-    toggle_protection(packet, pn_offset, len, mask);
     Fields {
         first,
         number,
@@ -112,7 +134,7 @@ pub(crate) fn unprotect(
 pub(crate) fn toggle_protection(packet: &mut [u8], pn_offset: usize, len: usize, mask: &Mask) {
     packet[0] ^= first_byte_mask(packet[0], mask);
     let fields = window(packet, pn_offset);
-    let mask = (u128::from_le_bytes(*mask) >> 8) & ((1 << (8 * len)) - 1);
+    let mask = (u128::from_le_bytes(*mask) >> 8) & LOW_BYTES[len];
     *fields = (u128::from_le_bytes(*fields) ^ mask).to_le_bytes();
 }
 
@@ -122,10 +144,13 @@ fn first_byte_mask(first: u8, mask: &Mask) -> u8 {
 }
 
 #[inline(always)]
+fn word(bytes: &Mask, at: usize) -> u32 {
+    u32::from_be_bytes(*bytes[at..].first_chunk().expect("within the fields"))
+}
+
+#[inline(always)]
 fn window(packet: &mut [u8], pn_offset: usize) -> &mut [u8; 16] {
-    packet[pn_offset..]
-        .first_chunk_mut()
-        .expect("the packet has a sample")
+    packet[pn_offset..].first_chunk_mut().expect(HAS_SAMPLE)
 }
 
 /// The bytes needed for a packet number that is `distance` ahead of the last one acknowledged.
@@ -183,20 +208,22 @@ impl Extension {
 /// Writes the protected fields over the start of `out`, which holds at least 16 bytes.
 #[inline(always)]
 pub(crate) fn write_fields(out: &mut [u8], number: u64, len: usize, extension: Option<Extension>) {
-    let (mut fields, mut total) = (0u128, 0);
-    let mut push = |value: u32, len: usize, next_len: Option<u8>| {
+    let out = window(out, 0);
+    let total = len + extension.map_or(0, |extension| extension.len());
+    // Each field is written as four bytes, of which the next overwrites those too many.
+    let after = word(out, total);
+    let mut put = |at: usize, value: u32, len: usize, next_len: Option<u8>| {
         let mut field = value << (32 - 8 * len);
         if let Some(next_len) = next_len {
             field = field & (u32::MAX >> 2) | u32::from(next_len - 1) << 30;
         }
-        fields |= u128::from(field.swap_bytes()) << (8 * total);
-        total += len;
+        out[at..][..4].copy_from_slice(&field.to_be_bytes());
     };
-    push(number as u32, len, extension.map(|e| e.stream_len));
+    put(0, number as u32, len, extension.map(|e| e.stream_len));
     if let Some(e) = extension {
-        push(e.stream, e.stream_len.into(), Some(e.offset_len));
-        push(e.offset, e.offset_len.into(), None);
+        let stream_len = e.stream_len.into();
+        put(len, e.stream, stream_len, Some(e.offset_len));
+        put(len + stream_len, e.offset, e.offset_len.into(), None);
     }
-    let out = window(out, 0);
-    *out = (u128::from_le_bytes(*out) & (u128::MAX << (8 * total)) | fields).to_le_bytes();
+    put(total, after, 4, None);
 }

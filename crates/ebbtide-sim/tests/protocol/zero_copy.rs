@@ -4,6 +4,8 @@ use bytes::Bytes;
 use ebbtide_proto::{CryptoBackend, Dir, ReadError, Side, StreamId, TransportConfig, Version};
 use ebbtide_sim::{Conditions, Pair, Sim, Transfer, content};
 
+use crate::support::{SIDES, drain, ms};
+
 const MIB: u64 = 1 << 20;
 
 fn connect(
@@ -77,13 +79,84 @@ fn decrypting_in_place_counts_every_byte_as_copied() {
         let by_choice = connect(version, Conditions::default(), |c| {
             c.always_decrypt_in_place(true)
         });
-        let by_ring = connect(version, Conditions::default(), |c| {
-            c.crypto_backend(CryptoBackend::Ring)
-        });
+        let mut by_ring = connect(version, Conditions::default(), with_ring);
+        by_ring.0.client.receive_buffer = None;
         assert_eq!(
             [by_choice, by_ring].map(|ends| copied_share(ends, &[MIB])),
             [1.0; 2]
         );
+    }
+}
+
+fn with_ring(config: &mut TransportConfig) -> &mut TransportConfig {
+    config.crypto_backend(CryptoBackend::Ring)
+}
+
+#[test]
+fn with_ring_a_stream_keeps_the_buffers_that_its_data_was_read_into() {
+    for version in [Version::V1, Version::Reverso] {
+        for mtu in [1472, 65_507] {
+            let conditions = Conditions {
+                mtu,
+                ..Conditions::default()
+            };
+            let share = copied_share(connect(version, conditions, with_ring), &[32 * MIB]);
+            assert!(share < 0.05, "{share} in {version} at {mtu}");
+        }
+    }
+}
+
+#[test]
+fn short_runs_that_nobody_reads_keep_few_buffers_alive() {
+    let (mut sim, pair) = connect(Version::Reverso, Conditions::default(), |c| {
+        with_ring(c)
+            .initial_stream_window(4 * MIB)
+            .initial_connection_window(4 * MIB)
+            .max_receive_window(4 * MIB)
+    });
+    let id = sim
+        .end(pair, Side::Server)
+        .streams()
+        .open(Dir::Uni)
+        .unwrap();
+    let (mut written, step) = (0, 10_000);
+    while written + step <= 4 * MIB {
+        let data: Vec<u8> = (written..written + step)
+            .map(|at| content(id, at, 1)[0])
+            .collect();
+        let streams = sim.end(pair, Side::Server).streams();
+        assert_eq!(streams.write(id, &data), Ok(data.len()));
+        written += step;
+        sim.run_for(ms(25));
+    }
+    let client = sim.end(pair, Side::Client);
+    let stats = client.stats();
+    // Keeping every buffer would take 26 MiB.
+    assert!(stats.receive_memory < 12 * MIB, "{stats:?}");
+    assert!(stats.bytes_copied < written - 20 * step, "{stats:?}");
+    let expected = (0..written).map(|at| content(id, at, 1)[0]);
+    assert!(drain(client, id).0.into_iter().eq(expected));
+}
+
+#[test]
+fn damage_and_other_frames_in_the_midst_of_a_run_change_no_byte() {
+    let damaging = Conditions {
+        corrupt: 0.003,
+        ..Conditions::default()
+    };
+    let sizes = [2 * MIB, 70_001, 33_333, 20_000, 9_999, MIB];
+    for version in [Version::V1, Version::Reverso] {
+        for (backend, borrowed) in [
+            (CryptoBackend::AwsLc, false),
+            (CryptoBackend::Ring, false),
+            (CryptoBackend::Ring, true),
+        ] {
+            let (mut sim, pair) = connect(version, damaging, |c| c.crypto_backend(backend));
+            sim.client.receive_buffer.take_if(|_| borrowed);
+            let [mut up, mut down] = SIDES.map(|side| Transfer::new(pair, side, &sizes));
+            sim.run_until(|sim| up.pump(sim) & down.pump(sim));
+            assert!(sim.end(pair, Side::Client).stats().packets_dropped > 2);
+        }
     }
 }
 

@@ -42,6 +42,15 @@ impl Connection {
             .is_some_and(|at| at <= now)
     }
 
+    /// Whether the next 1-RTT packet has anything to carry besides stream data.
+    pub(super) fn has_more_than_data(&self) -> bool {
+        let space = &self.path.space;
+        space.probes > 0
+            || space.received.has_news()
+            || !self.outgoing_datagrams.is_empty()
+            || self.has_signals()
+    }
+
     /// Whether anything but stream data, datagrams and ACKs awaits a 1-RTT packet.
     pub(super) fn has_signals(&self) -> bool {
         let pending = &self.pending;

@@ -11,13 +11,16 @@ use crate::error::{Code, TransportError};
 use crate::limits::{BASE_MTU, EARLY_PACKET_BYTES, EARLY_PACKETS, MAX_BATCH_PACKETS};
 use crate::path::RouteId;
 use crate::path::standing::Phase;
-use crate::quic::landing::{self, Forged, Hint, Landed, Sealed};
+use crate::quic::io::Storage;
+use crate::quic::landing::{self, Forged, Hint, Landed, Landing, Sealed};
 use crate::wire::header::{
     FIXED_BIT, Invariants, KEY_PHASE_BIT, LONG_FORM, LongHeader, LongPacket, PacketKind, SPIN_BIT,
     Space, TAG_LEN,
 };
 use crate::wire::protected::{self, Mask};
 use crate::{Addresses, ConnectionError, Datagrams, Ecn, PathId, Side, Version, qlog};
+
+mod run;
 
 /// What the datagrams of one batch share.
 pub(super) struct Batch {
@@ -27,6 +30,14 @@ pub(super) struct Batch {
     /// `None` until a packet from new addresses has been authenticated.
     pub(super) route: Option<RouteId>,
     pub(super) bytes: u64,
+}
+
+/// A 1-RTT packet that has been through the cipher.
+struct Opened {
+    generation: Generation,
+    number: u64,
+    header_len: usize,
+    landing: Result<Landing, Forged>,
 }
 
 /// An authenticated packet.
@@ -68,7 +79,7 @@ impl Connection {
         let Datagrams {
             addresses,
             ecn,
-            data,
+            mut data,
             stride,
         } = datagrams;
         let mut batch = Batch {
@@ -90,11 +101,11 @@ impl Connection {
         }
 
         let received_before = self.stats.packets_received;
-        let mut groups = data.chunks_mut(stride * MAX_BATCH_PACKETS);
-        if let Err(error) =
-            groups.try_for_each(|group| self.on_datagrams(&mut batch, group, stride))
-        {
-            return self.fail(now, error);
+        while !data.is_empty() {
+            let group = data.split_to(data.len().min(stride * MAX_BATCH_PACKETS));
+            if let Err(error) = self.on_datagrams(&mut batch, group, stride) {
+                return self.fail(now, error);
+            }
         }
         if self.stats.packets_received > received_before && self.lifecycle.is_open() {
             self.after_packets(now);
@@ -120,7 +131,7 @@ impl Connection {
     fn on_datagrams(
         &mut self,
         batch: &mut Batch,
-        group: &mut [u8],
+        mut group: Storage<'_>,
         stride: usize,
     ) -> Result<(), TransportError> {
         let (pn_offset, extended) = (self.short_pn_offset(), self.version.is_reversed());
@@ -137,17 +148,41 @@ impl Connection {
                 .count();
             keys.receive.header.masks(&mut masks[..masked]);
         }
-        for (index, datagram) in group.chunks_mut(stride).enumerate() {
-            if index < masked && datagram[0] & LONG_FORM == 0 {
-                self.on_short_packet(batch, datagram, &masks[index])?;
+        let mut masks = &masks[..masked];
+        while !group.is_empty() && self.lifecycle.is_open() {
+            let count = if !masks.is_empty() && group[0] & LONG_FORM == 0 {
+                self.on_short_packets(batch, &mut group, stride, masks)?
             } else {
-                self.on_coalesced(batch, datagram)?;
-            }
-            if !self.lifecycle.is_open() {
-                break;
-            }
+                self.on_coalesced(batch, &mut group.split_to(stride.min(group.len())))?;
+                1
+            };
+            masks = masks.get(count..).unwrap_or_default();
         }
         Ok(())
+    }
+
+    /// Takes a packet off the front of `group`, or a run of them. Returns how many.
+    #[inline]
+    fn on_short_packets(
+        &mut self,
+        batch: &mut Batch,
+        group: &mut Storage<'_>,
+        stride: usize,
+        masks: &[Mask],
+    ) -> Result<usize, TransportError> {
+        let len = stride.min(group.len());
+        let first = self.open_short_packet(&mut group[..len], &masks[0]);
+        let (count, last) = match self.start_run(batch, &group[..len], &first) {
+            Some(run) => self.on_run(batch, run, &first, (group, stride), &masks[1..])?,
+            None => (0, Some(first)),
+        };
+        let Some(last) = last else {
+            return Ok(count);
+        };
+        let len = stride.min(group.len());
+        self.on_short_packet(batch, &group[..len], last)?;
+        group.advance(len);
+        Ok(count + 1)
     }
 
     #[inline]
@@ -204,7 +239,8 @@ impl Connection {
                 Some(keys) => {
                     if let Some(sample) = protected::sample(rest, pn_offset, extended) {
                         let mask = keys.receive.header.mask(sample);
-                        self.on_short_packet(batch, rest, &mask)?;
+                        let opened = self.open_short_packet(rest, &mask);
+                        self.on_short_packet(batch, rest, opened)?;
                     }
                 }
             }
@@ -336,18 +372,11 @@ impl Connection {
         )
     }
 
-    /// `packet` is long enough to have a sample, whose mask is `mask`.
+    /// There are 1-RTT keys, and `packet` is long enough to have a sample, whose mask is `mask`.
     #[inline]
-    fn on_short_packet(
-        &mut self,
-        batch: &mut Batch,
-        packet: &mut [u8],
-        mask: &Mask,
-    ) -> Result<(), TransportError> {
+    fn open_short_packet(&mut self, packet: &mut [u8], mask: &Mask) -> Opened {
         let (pn_offset, reversed) = (self.short_pn_offset(), self.version.is_reversed());
-        let Some(keys) = self.keys.as_deref_mut() else {
-            return Ok(());
-        };
+        let keys = self.keys.as_ref().expect("they gave the mask");
         let fields = protected::unprotect(packet, pn_offset, mask, reversed);
         let number = fields.number.expand(self.path.space.received.expected());
         let (generation, key) = keys.select(
@@ -361,47 +390,81 @@ impl Connection {
             true => Hint::Header(fields.stream, fields.offset),
             false => self.predictor.hint(body.len()),
         };
+        let sealed = Sealed {
+            number: Serial(self.path.id, number),
+            header,
+            body,
+        };
+        Opened {
+            generation,
+            number,
+            header_len: fields.header_len,
+            landing: landing::open(key, sealed, hint, &mut self.streams, self.qlog.is_some()),
+        }
+    }
 
-        let landed = match landing::open(
-            Sealed {
-                key,
-                number: Serial(self.path.id, number),
-                header,
-                body,
-            },
-            hint,
-            &mut self.streams,
-            self.qlog.is_some(),
-        ) {
-            Ok(landed) => landed,
+    #[inline]
+    fn on_short_packet(
+        &mut self,
+        batch: &mut Batch,
+        packet: &[u8],
+        opened: Opened,
+    ) -> Result<(), TransportError> {
+        let landed = match opened.landing {
+            Ok(Landing::Landed(landed)) => Some(landed),
+            Ok(Landing::InPacket(misplaced)) => {
+                self.streams.count_misplaced(misplaced);
+                None
+            }
             Err(Forged) => {
                 self.stats.packets_dropped += 1;
-                keys.on_forgery()?;
+                self.keys
+                    .iter_mut()
+                    .try_for_each(|keys| keys.on_forgery())?;
                 // A failed open leaves the last 16 bytes as they came.
                 self.on_stateless_reset(batch.now, packet);
                 return Ok(());
             }
         };
+        self.on_key_used(batch.now, opened.generation, opened.number)?;
+        let (header, body) = packet.split_at(opened.header_len);
+        self.on_packet(
+            batch,
+            &Packet {
+                kind: PacketKind::OneRtt,
+                version: self.version,
+                number: opened.number,
+                header,
+                payload: &body[..body.len() - TAG_LEN],
+                landed,
+            },
+        )
+    }
+
+    #[inline]
+    fn on_key_used(
+        &mut self,
+        now: Instant,
+        generation: Generation,
+        number: u64,
+    ) -> Result<(), TransportError> {
         if generation == Generation::Next {
             self.update_keys();
         }
         if let Some(keys) = &mut self.keys
             && keys.on_opened(&mut self.path.key_marks, generation, number)?
         {
-            self.schedule_key_discard(batch.now);
+            self.schedule_key_discard(now);
         }
-        let payload = &body[..body.len() - TAG_LEN];
-        self.on_packet(
-            batch,
-            &Packet {
-                kind: PacketKind::OneRtt,
-                version: self.version,
-                number,
-                header,
-                payload,
-                landed,
-            },
-        )
+        Ok(())
+    }
+
+    /// Notes the short header of the newest packet on the current route.
+    #[inline]
+    fn on_newest(&mut self, header: &[u8]) {
+        // RFC 9000 §17.4: the server echoes the bit and the client inverts it.
+        self.path.spin = (header[0] & SPIN_BIT != 0) == (self.side == Side::Server);
+        self.path.note_local_id(&header[1..self.short_pn_offset()]);
     }
 
     /// RFC 9000 §10.3.1. Returns whether the datagram was one.
@@ -477,11 +540,7 @@ impl Connection {
         if kind == PacketKind::OneRtt && is_newest {
             match route {
                 _ if !self.path.is_live() => {}
-                RouteId::Current => {
-                    // RFC 9000 §17.4: the server echoes the bit and the client inverts it.
-                    self.path.spin = (header[0] & SPIN_BIT != 0) == (self.side == Side::Server);
-                    self.path.note_local_id(&header[1..self.short_pn_offset()]);
-                }
+                RouteId::Current => self.on_newest(header),
                 RouteId::Alternate(at) if contents.non_probing => self.on_peer_moved(batch, at),
                 RouteId::Alternate(_) => {}
             }

@@ -7,7 +7,6 @@ use super::close::Farewell;
 use super::handshake::Role;
 use super::scheduling::{Load, Outlet};
 use crate::crypto::aead::Serial;
-use crate::crypto::keys::Layout;
 use crate::crypto::random;
 use crate::limits::{BASE_MTU, MAX_BATCH_BYTES, MAX_BATCH_PACKETS, MIN_SHORT_DATAGRAM};
 use crate::path::Path;
@@ -21,6 +20,8 @@ use crate::wire::header::{FIXED_BIT, KEY_PHASE_BIT, PacketKind, SPIN_BIT, Space,
 use crate::wire::protected::{self, Mask};
 use crate::{ConnectionId, Ecn, Side, Transmit, qlog};
 
+mod run;
+
 /// Padding this small costs less than ending a batch early.
 const MAX_BATCH_PADDING: usize = 32;
 /// The least room for which another packet joins a datagram.
@@ -28,7 +29,7 @@ const MIN_COALESCED_PACKET: usize = 128;
 /// The longest run of packet numbers between two that are left out.
 const MAX_SKIP_INTERVAL: u64 = 1 << 16;
 
-/// What a run of packets has in common.
+/// What the packets of a batch have in common.
 struct Plan {
     kind: PacketKind,
     short_bits: u8,
@@ -305,7 +306,7 @@ impl Connection {
         Some(self.transmit(RouteId::Current, len, len, Ecn::NotEct))
     }
 
-    /// Sends a run of 1-RTT packets: the path of nearly every byte.
+    /// Sends a batch of 1-RTT packets: the path of nearly every byte.
     pub(super) fn send_batch(
         &mut self,
         now: Instant,
@@ -342,11 +343,29 @@ impl Connection {
             .clamp(1, MAX_BATCH_PACKETS);
 
         let plan = self.plan(PacketKind::OneRtt, RouteId::Current);
-        let mut layouts = [Layout::default(); MAX_BATCH_PACKETS];
+        let mut header_lens = [0u8; MAX_BATCH_PACKETS];
         let mut masks = [Mask::default(); MAX_BATCH_PACKETS];
         let (mut packets, mut len, mut in_flight) = (0, 0, 0);
-        let mut has_signals = turn.is_none_or(|turn| turn.load == Load::Shared);
-        for packet in buffer.chunks_exact_mut(size).take(count) {
+        let traits = Traits {
+            ecn_marked: marks > 0,
+            ..Traits::default()
+        };
+        let is_shared = turn.is_none_or(|turn| turn.load == Load::Shared);
+        let mut has_signals = is_shared && (allowed == 0 || self.has_more_than_data());
+        while packets < count {
+            let out = (&mut buffer[len..], size);
+            if is_shared
+                && !has_signals
+                && let Some(run) =
+                    self.send_run(now, &plan, traits, out, &mut masks[packets..count])
+            {
+                header_lens[packets..][..run.packets].fill(run.header_len as u8);
+                packets += run.packets;
+                len += run.packets * size;
+                in_flight += (run.packets * size) as u64;
+                continue;
+            }
+            let packet = &mut buffer[len..][..size];
             let Some(mut builder) = self.start_packet(&plan, packet) else {
                 break;
             };
@@ -358,22 +377,14 @@ impl Connection {
             let nearly_full = draft.len() + MAX_BATCH_PADDING >= size && draft.ack_eliciting;
             let built = draft.finish(packet, if nearly_full { size } else { 0 });
             let packet = &mut packet[..built.len];
-            in_flight += self.record(
-                now,
-                packet,
-                &draft,
-                built,
-                Traits {
-                    ecn_marked: marks > 0,
-                    ..Traits::default()
-                },
-            );
+            in_flight += self.record(now, packet, &draft, built, traits);
             self.keys.as_ref()?.send.packet.seal(
                 Serial(self.path.id, draft.number),
                 packet,
                 built.layout.header_len,
             );
-            (layouts[packets], masks[packets]) = (built.layout, *built.layout.sample(packet));
+            header_lens[packets] = built.layout.header_len as u8;
+            masks[packets] = *built.layout.sample(packet);
             packets += 1;
             len += built.len;
             if built.len < size {
@@ -381,8 +392,15 @@ impl Connection {
             }
         }
         self.keys.as_ref()?.send.header.masks(&mut masks[..packets]);
-        for ((packet, layout), mask) in buffer[..len].chunks_mut(size).zip(&layouts).zip(&masks) {
-            layout.protect(packet, mask);
+        let pn_offset = 1 + plan.destination.len();
+        for at in 0..packets {
+            let fields_len = usize::from(header_lens[at]) - pn_offset;
+            protected::toggle_protection(
+                &mut buffer[at * size..],
+                pn_offset,
+                fields_len,
+                &masks[at],
+            );
         }
 
         self.on_sent(now, Space::Data, in_flight);
