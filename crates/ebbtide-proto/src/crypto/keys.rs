@@ -100,6 +100,11 @@ pub(crate) struct Keys {
     pub(crate) packet: PacketKey,
 }
 
+/// Whether two versions derive the same Initial keys, as v1 and VReverso do.
+pub(crate) fn share_initial_keys(a: Version, b: Version) -> bool {
+    (a == Version::V2) == (b == Version::V2)
+}
+
 impl Keys {
     /// The keys that protect `sender`'s Initial packets (RFC 9001 §5.2).
     pub(crate) fn initial(version: Version, destination_id: &[u8], sender: Side) -> Self {

@@ -69,6 +69,22 @@ impl<'a, const REVERSED: bool> Reader<'a, REVERSED> {
         self.bytes(len.into())
     }
 
+    /// Takes all the zero bytes that come next, and returns how many there were.
+    pub(crate) fn zeros(&mut self) -> usize {
+        let before = self.0.len();
+        self.skip_zeros::<16>();
+        self.skip_zeros::<1>();
+        before - self.0.len()
+    }
+
+    #[inline(always)]
+    fn skip_zeros<const N: usize>(&mut self) {
+        let mut ahead = *self;
+        while ahead.array() == Some([0; N]) {
+            *self = ahead;
+        }
+    }
+
     pub(crate) fn rest(&mut self) -> &'a [u8] {
         mem::take(&mut self.0)
     }

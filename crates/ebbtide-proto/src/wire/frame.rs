@@ -173,14 +173,7 @@ impl<'a> Frame<'a> {
         let dir = if code & 1 == 0 { Dir::Bi } else { Dir::Uni };
         let stream_count = |count: &u64| *count <= MAX_STREAM_COUNT;
         Some(match code {
-            0x00 => {
-                let mut run = 1;
-                while from.peek() == Some(0) {
-                    from.byte();
-                    run += 1;
-                }
-                Self::Padding(run)
-            }
+            0x00 => Self::Padding(1 + from.zeros()),
             0x01 => Self::Ping,
             0x02 | 0x03 => Self::Ack(Ack::read(from, code == 0x03)?),
             0x04 => Self::ResetStream {

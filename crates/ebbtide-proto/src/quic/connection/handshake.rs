@@ -9,7 +9,7 @@ use rustls::pki_types::ServerName;
 
 use super::Connection;
 use crate::crypto::hello;
-use crate::crypto::keys::Keys;
+use crate::crypto::keys::{Keys, share_initial_keys};
 use crate::crypto::resumption::Ticket;
 use crate::crypto::tls::{NewKeys, Tls};
 use crate::error::{Code, TransportError};
@@ -261,8 +261,9 @@ impl Connection {
 
     pub(super) fn switch_version(&mut self, version: Version) {
         tracing::debug!(from = %self.version, to = %version, "switching version");
-        self.version = version;
-        self.handshake.rekey_initial(version);
+        if !share_initial_keys(std::mem::replace(&mut self.version, version), version) {
+            self.handshake.rekey_initial(version);
+        }
         if let Role::Client(client) = &mut self.handshake.role {
             client.offered = Vec::new();
         }

@@ -6,7 +6,7 @@ use super::Connection;
 use super::handshake::{EarlyPacket, Role};
 use crate::crypto::aead::Serial;
 use crate::crypto::key_update::Generation;
-use crate::crypto::keys::Keys;
+use crate::crypto::keys::{Keys, share_initial_keys};
 use crate::error::{Code, TransportError};
 use crate::limits::{BASE_MTU, EARLY_PACKET_BYTES, EARLY_PACKETS, MAX_BATCH_PACKETS};
 use crate::path::RouteId;
@@ -310,15 +310,18 @@ impl Connection {
             .and_then(Option::as_ref);
         let other_version_keys;
         let keys = match (kind, level) {
-            (PacketKind::Initial, Some(_)) if version != self.version => {
+            (PacketKind::Initial, Some(level)) if version != self.version => {
                 // RFC 9369 §4.1: the server's switch, or the client's packets from before it.
                 let expected = match &handshake.role {
                     Role::Client(client) => client.offered.contains(&version),
                     Role::Server { .. } => version == handshake.original_version,
                 };
-                other_version_keys =
-                    expected.then(|| Keys::initial(version, &handshake.keyed_by, !self.side));
-                other_version_keys.as_ref()
+                if !expected || share_initial_keys(version, self.version) {
+                    expected.then_some(&level.receive)
+                } else {
+                    other_version_keys = Keys::initial(version, &handshake.keyed_by, !self.side);
+                    Some(&other_version_keys)
+                }
             }
             (PacketKind::ZeroRtt | PacketKind::Handshake, _)
                 if handshake.read_space == Space::Initial =>
