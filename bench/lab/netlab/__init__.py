@@ -1,0 +1,1 @@
+"""A network lab: downloads over shaped, delayed and failing paths, in namespaces."""

@@ -1,0 +1,53 @@
+"""Turns a scenario's records into a table, verdicts and a chart."""
+
+import math
+
+from . import charts
+from .measures import MEASURES, Median, Record
+from .scenarios import Goal, Scenario
+
+# By flow, then by round. A round that failed is missing.
+Results = dict[str, dict[int, Record]]
+
+
+def table(results: Results) -> str:
+    rows = [["", "rounds", *(f"{measure.name}, {measure.unit}" for measure in MEASURES)]]
+    for name, rounds in results.items():
+        cells = [
+            Median.of(map(m.of, rounds.values())).show(m.digits) if rounds else "-"
+            for m in MEASURES
+        ]
+        rows.append([name, str(len(rounds)), *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def verdict(goal: Goal, results: Results) -> tuple[bool, str]:
+    """Whether the goal is met, and a line that says so."""
+    flows = [goal.flow, goal.rival] if goal.rival else [goal.flow]
+    subject = f"{goal.measure.name} of {' / '.join(flow.name for flow in flows)}"
+    rounds = sorted(set.intersection(*(set(results[flow.name]) for flow in flows)))
+    if not rounds:
+        return False, f"MISSED {subject}: no round completed"
+    ours, *theirs = ([goal.measure.of(results[f.name][n]) for n in rounds] for f in flows)
+    if theirs:
+        median = Median.of_ratios(ours, theirs[0])
+        shown = median.show(3)
+    else:
+        median = Median.of(ours)
+        shown = f"{median.show(goal.measure.digits)} {goal.measure.unit}"
+    bounds = {"at least": goal.at_least, "at most": goal.at_most}
+    wanted = " and ".join(f"{word} {n:g}" for word, n in bounds.items() if math.isfinite(n))
+    met = goal.at_least <= median.value <= goal.at_most
+    return met, f"{'ok    ' if met else 'MISSED'} {subject}: {shown}; wanted {wanted}"
+
+
+def chart(scenario: Scenario, results: Results) -> str | None:
+    """Of the round in which the first flow took its median time."""
+    first = next(iter(results.values()))
+    if not first:
+        return None
+    typical = sorted(first, key=lambda number: first[number].seconds)[len(first) // 2]
+    records = {name: rounds[typical] for name, rounds in results.items() if typical in rounds}
+    capacity = sum(shape.mbit_per_second for shape in scenario.shapes)
+    return charts.goodput(scenario.title, records, scenario.faults(typical), capacity)
