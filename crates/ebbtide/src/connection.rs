@@ -209,7 +209,8 @@ impl Connection {
     }
 
     /// Moves a client's connection to another socket, once the peer has answered there. If another
-    /// move is under way, this waits for it first.
+    /// move is under way, this waits for it first. With multipath, the old path carries on until
+    /// the new one is up to speed.
     ///
     /// If this is cancelled, a move that has begun still goes ahead.
     pub async fn migrate(&self, socket: std::net::UdpSocket) -> Result<(), MigrateError> {

@@ -15,7 +15,7 @@ use ebbtide_proto::{Addresses, ConnectionHandle, Datagrams, Ecn, Routed, Transmi
 use tokio::time::Sleep;
 
 use crate::shared::{ConnectionShared, ConnectionState, EndpointShared};
-use crate::socket::{Port, Received, Sent};
+use crate::socket::{Port, Received, Sent, is_unreachable};
 use crate::{lock, now};
 
 /// Holds the largest datagram, or the largest GSO or GRO batch.
@@ -224,7 +224,7 @@ impl Driver {
         loop {
             let mut state = connection.lock();
             let port = find_port(&ports, state.proto.addresses());
-            let full = port.is_some_and(|port| self.is_full(port));
+            let full = port.is_some_and(|port| self.is_full(port)) && self.are_full(&ports, &state);
             let has_turn = bytes < TURN_BYTES - BUFFER_BYTES / 2 && calls < TURN_CALLS && !full;
             let segments = port.map_or(1, |port| port.max_segments());
             let transmit = has_turn
@@ -265,6 +265,16 @@ impl Driver {
         self.stalled
             .iter()
             .any(|batch| Arc::ptr_eq(&batch.port, port))
+    }
+
+    /// One interface that has stopped sending must not hold up the other paths. What is built for
+    /// it meanwhile is lost, as in a full queue.
+    #[cold]
+    fn are_full(&self, ports: &[Arc<Port>], state: &ConnectionState) -> bool {
+        state.proto.paths().iter().all(|path| {
+            let (local, remote) = (path.local, path.remote);
+            find_port(ports, Addresses { local, remote }).is_none_or(|port| self.is_full(port))
+        })
     }
 
     /// Ends a connection's turn. It stays on the agenda unless it has `sent_all`.
@@ -348,7 +358,11 @@ impl Driver {
                 .on_too_large(now(), &send.transmit),
             Poll::Ready(Sent::Failed(error)) => {
                 tracing::debug!(%error, remote = %addresses.remote, "send failed");
-                send.connection.lock().proto.on_send_error(error);
+                let mut state = send.connection.lock();
+                if is_unreachable(&error) {
+                    state.proto.on_unreachable(now(), &send.transmit);
+                }
+                state.proto.on_send_error(error);
             }
             Poll::Pending => {
                 send.left = rest.to_vec();

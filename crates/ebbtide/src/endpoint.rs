@@ -11,11 +11,12 @@ use tokio::sync::Notify;
 use tokio::task::coop::cooperative;
 
 use crate::driver::Driver;
+use crate::path::Source;
 use crate::shared::{EndpointShared, EndpointState};
 use crate::socket::{self, Port, Socket, UdpSocket, canonical};
 use crate::{
-    ClientConfig, ConnectError, Connecting, EndpointConfig, Incoming, ServerConfig, VarInt, lock,
-    now,
+    ClientConfig, ConnectError, Connecting, EndpointConfig, Incoming, PathOptions, ServerConfig,
+    VarInt, lock, now,
 };
 
 /// One or more UDP sockets and the connections over them, as a client, a server or both.
@@ -167,24 +168,44 @@ impl Endpoint {
         address: SocketAddr,
         server_name: &str,
     ) -> Result<Connecting, ConnectError> {
-        let mut state = self.lock();
-        if state.closed {
-            return Err(ConnectError::EndpointClosed);
-        }
-        let remote = canonical(address);
-        let shared_ports = state
-            .ports
-            .iter()
-            .filter(|port| port.owner.is_none() && Some(port.address) != state.previous_port);
-        let best = shared_ports
-            .filter_map(|port| Some((port.reach(remote)?, port.local())))
-            .min_by_key(|(reach, _)| *reach);
-        let (_, local) = best.ok_or(ConnectError::InvalidRemoteAddress(address))?;
-        let connection =
-            state
-                .proto
-                .connect(now(), config, Addresses { local, remote }, server_name)?;
-        Ok(Connecting::new(self.shared().adopt(&mut state, connection)))
+        let (mut state, remote) = (self.lock_open()?, canonical(address));
+        let local = state.address_towards(remote);
+        let source = Source::Shared(local.ok_or(ConnectError::InvalidRemoteAddress(address))?);
+        self.start(&mut state, config, source, remote, server_name)
+    }
+
+    /// Starts a connection whose first path leaves from the address or interface in `path`. If the
+    /// system has no way from there to `address`, the error is `InvalidRemoteAddress`, and
+    /// [`PathOptions::source_for`] tells why.
+    pub fn connect_from(
+        &self,
+        config: ClientConfig,
+        path: &PathOptions,
+        address: SocketAddr,
+        server_name: &str,
+    ) -> Result<Connecting, ConnectError> {
+        let (mut state, remote) = (self.lock_open()?, canonical(address));
+        let source = Source::find(&state, path, remote)
+            .map_err(|_| ConnectError::InvalidRemoteAddress(address))?;
+        self.start(&mut state, config, source, remote, server_name)
+    }
+
+    fn start(
+        &self,
+        state: &mut EndpointState,
+        config: ClientConfig,
+        source: Source,
+        remote: SocketAddr,
+        server_name: &str,
+    ) -> Result<Connecting, ConnectError> {
+        let addresses = Addresses {
+            local: source.address(),
+            remote,
+        };
+        let connection = state.proto.connect(now(), config, addresses, server_name)?;
+        let connection = self.shared().adopt(state, connection);
+        source.install(state, &connection);
+        Ok(Connecting::new(connection))
     }
 
     /// The next client's attempt to connect, or `None` once the endpoint is closed.
@@ -231,6 +252,11 @@ impl Endpoint {
 
     fn lock(&self) -> MutexGuard<'_, EndpointState> {
         lock(&self.shared().state)
+    }
+
+    fn lock_open(&self) -> Result<MutexGuard<'_, EndpointState>, ConnectError> {
+        let state = Some(self.lock()).filter(|state| !state.closed);
+        state.ok_or(ConnectError::EndpointClosed)
     }
 
     /// Tries `attempt` now and after each of `events`, until it yields.

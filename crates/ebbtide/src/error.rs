@@ -99,3 +99,55 @@ pub enum MigrateError {
     #[error(transparent)]
     ConnectionLost(#[from] ConnectionError),
 }
+
+/// Why a path was not opened or changed.
+#[derive(Debug, Clone, Error)]
+#[non_exhaustive]
+pub enum PathError {
+    /// One of the ends does not offer multipath.
+    #[error("the connection does not have multipath")]
+    NotNegotiated,
+    /// Only a client opens paths, and only where the server allows; only a server announces.
+    #[error("this end of the connection may not do that")]
+    NotAllowed,
+    /// The handshake has yet to complete.
+    #[error("the handshake is not complete")]
+    NotReady,
+    /// As many paths are open as the ends allow.
+    #[error("no more paths may be open at once")]
+    Limit,
+    /// No path can run between those addresses.
+    #[error("the address is not one that a path can use")]
+    InvalidAddress,
+    /// The path has closed, or never was.
+    #[error("there is no such path")]
+    UnknownPath,
+    /// A connection keeps one path. Close the connection instead.
+    #[error("the last path cannot be closed")]
+    LastPath,
+    /// The peer did not answer on the new path.
+    #[error("the peer did not answer on the path")]
+    Unreachable,
+    /// The system has no such interface, address or route.
+    #[error("the path has no usable socket: {0}")]
+    Socket(Arc<io::Error>),
+    /// The connection has ended.
+    #[error(transparent)]
+    ConnectionLost(#[from] ConnectionError),
+}
+
+impl PathError {
+    /// For a connection that is known to be open.
+    pub(crate) fn from_core(error: ebbtide_proto::PathError) -> Self {
+        use ebbtide_proto::PathError as Core;
+        match error {
+            Core::NotNegotiated => Self::NotNegotiated,
+            Core::NotReady => Self::NotReady,
+            Core::Limit => Self::Limit,
+            Core::InvalidAddress => Self::InvalidAddress,
+            Core::UnknownPath => Self::UnknownPath,
+            Core::LastPath => Self::LastPath,
+            _ => Self::NotAllowed,
+        }
+    }
+}

@@ -38,6 +38,7 @@ mod driver;
 mod endpoint;
 mod error;
 mod migration;
+mod path;
 mod recv_stream;
 mod send_stream;
 mod shared;
@@ -46,14 +47,16 @@ pub mod socket;
 pub use ebbtide_proto::{
     ApplicationClose, Cipher, ClientConfig, ConfigError, ConnectError, ConnectionError,
     ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,
-    ExportError, HandshakeInfo, PathStats, ServerConfig, Side, StreamId, Timeout, TransportConfig,
-    TransportError, TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, rustls,
+    ExportError, HandshakeInfo, PathClosure, PathHealth, PathId, PathStats, PathStatus,
+    ServerConfig, Side, StreamId, Timeout, TransportConfig, TransportError, TransportErrorCode,
+    VarInt, VarIntBoundsExceeded, Version, congestion, rustls, scheduler,
 };
 
 pub use self::connecting::{Connecting, Incoming, RetryError};
 pub use self::connection::Connection;
 pub use self::endpoint::Endpoint;
-pub use self::error::{MigrateError, ReadError, SendDatagramError, WriteError};
+pub use self::error::{MigrateError, PathError, ReadError, SendDatagramError, WriteError};
+pub use self::path::{PathEvent, PathEvents, PathOptions};
 pub use self::recv_stream::RecvStream;
 pub use self::send_stream::{PriorityHandle, SendStream};
 

@@ -71,11 +71,14 @@ fn try_start(
         Err(proto::MigrateError::NotReady) => return Ok(None),
         Err(_) => return Err(MigrateError::NotAllowed),
     }
-    // The sockets of earlier moves close, but for the one in use.
+    // The sockets of earlier moves close, but for those in use.
+    let paths = state.proto.paths();
+    let in_use = |other: &Port| paths.iter().any(|path| other.is_at(path.local));
     endpoint.edit_ports(
-        |other| other.owner != Some(connection.handle) || other.is_at(current.local),
+        |other| other.owner != Some(connection.handle) || in_use(other),
         Some(port.clone()),
     );
+    state.owns_sockets = true;
     Ok(Some(Start {
         local: current.local,
         failures: state.migration_failures,

@@ -11,7 +11,7 @@ use ebbtide_proto::{self as proto, Streams};
 use tokio::io::AsyncWrite;
 
 use crate::shared::{ConnectionShared, ConnectionState};
-use crate::{Connection, ConnectionError, StreamId, VarInt, WriteError};
+use crate::{Connection, ConnectionError, PathError, PathId, StreamId, VarInt, WriteError};
 
 /// The sending half of a stream.
 ///
@@ -123,6 +123,13 @@ impl SendStream {
     /// sends all that it has in one run, ahead of younger streams.
     pub fn set_incremental(&self, incremental: bool) {
         self.priority_handle().set_incremental(incremental);
+    }
+
+    /// Sends the stream on one path only, or with `None` on any again. While that path does not
+    /// work, the others stand in for it.
+    pub fn pin_to_path(&self, path: Option<PathId>) -> Result<(), PathError> {
+        self.connection
+            .change_paths(|state| state.proto.pin_stream(self.id, path))
     }
 
     /// Lets another task change the stream's priority.

@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 use tokio::task::coop::cooperative;
 
+use crate::path::{self, Listeners};
 use crate::socket::Port;
 use crate::{ClientConfig, ConnectionError, StreamId, VarInt, lock};
 
@@ -84,6 +85,8 @@ impl EndpointShared {
                 writers: FxHashMap::default(),
                 connecting: None,
                 migration_failures: 0,
+                path_listeners: Listeners::default(),
+                owns_sockets: false,
                 on_agenda: true,
                 timer: None,
                 counted_open: true,
@@ -113,6 +116,16 @@ impl EndpointState {
         }
     }
 
+    /// The address of the socket from which a new connection would reach `remote`.
+    pub(crate) fn address_towards(&self, remote: SocketAddr) -> Option<SocketAddr> {
+        self.ports
+            .iter()
+            .filter(|port| port.owner.is_none() && Some(port.address) != self.previous_port)
+            .filter_map(|port| Some((port.reach(remote)?, port.local())))
+            .min_by_key(|(reach, _)| *reach)
+            .map(|(_, local)| local)
+    }
+
     /// Keeps the sockets that `keep` accepts, and adds `new` after them.
     pub(crate) fn edit_ports(&mut self, keep: impl Fn(&Port) -> bool, new: Option<Arc<Port>>) {
         self.ports = self
@@ -135,7 +148,7 @@ pub(crate) struct ConnectionShared {
 /// What any number of tasks can wait for on a connection.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Topic {
-    /// The handshake, the addresses, the MTU or the connection's end.
+    /// The handshake, the paths, the MTU or the connection's end.
     Lifecycle,
     Accept,
     Open,
@@ -154,6 +167,9 @@ pub(crate) struct ConnectionState {
     pub(crate) writers: FxHashMap<StreamId, Writer>,
     pub(crate) connecting: Option<Waker>,
     pub(crate) migration_failures: u32,
+    pub(crate) path_listeners: Listeners,
+    /// Whether any of its paths has had a socket of its own.
+    pub(crate) owns_sockets: bool,
     pub(crate) on_agenda: bool,
     /// The connection's entry among the driver's timers.
     pub(crate) timer: Option<Instant>,
@@ -266,6 +282,7 @@ impl ConnectionShared {
                 Event::DatagramReceived => notify(Topic::ReadDatagram),
                 Event::DatagramsUnblocked => notify(Topic::SendDatagram),
                 Event::Closed(_) => {
+                    state.path_listeners = Listeners::Ended;
                     self.topics.iter().for_each(Notify::notify_waiters);
                     wakers.extend(state.connecting.take());
                     wakers.extend(state.readers.drain().map(|(_, waker)| waker));
@@ -278,6 +295,10 @@ impl ConnectionShared {
                 }
                 _ => {
                     state.migration_failures += u32::from(event == Event::MigrationFailed);
+                    state.path_listeners.tell(&event);
+                    if state.owns_sockets && matches!(event, Event::PathClosed(..)) {
+                        path::release_unused(self);
+                    }
                     wakers.extend(state.connecting.take());
                     notify(Topic::Lifecycle);
                 }

@@ -11,7 +11,7 @@ mod drops;
 mod port;
 mod udp;
 
-pub(crate) use self::port::{Port, Sent};
+pub(crate) use self::port::{Port, Sent, is_unreachable};
 pub(crate) use self::udp::{UdpSocket, bind};
 
 /// Carries an endpoint's datagrams. Only the endpoint's own task polls it.

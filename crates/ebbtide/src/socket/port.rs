@@ -24,7 +24,7 @@ const SOURCE_PAUSE: Duration = Duration::from_secs(1);
 pub(crate) struct Port {
     pub(crate) socket: Box<dyn Socket>,
     pub(crate) address: SocketAddr,
-    /// The connection that migrated to this socket, which closes with it.
+    /// The connection whose path this socket was made for. It closes with that path.
     pub(crate) owner: Option<ConnectionHandle>,
     refused: AtomicU8,
     /// The source address that was refused last, and when. That says nothing of the others: it may
@@ -213,4 +213,17 @@ fn is_refusal(error: &io::Error) -> bool {
         return true;
     }
     error.kind() == io::ErrorKind::InvalidInput
+}
+
+/// Whether a send failed because the interface, the address or the route has gone.
+pub(crate) fn is_unreachable(error: &io::Error) -> bool {
+    use io::ErrorKind::{AddrNotAvailable, HostUnreachable, NetworkDown, NetworkUnreachable};
+    #[cfg(unix)]
+    if error.raw_os_error() == Some(libc::ENODEV) {
+        return true;
+    }
+    matches!(
+        error.kind(),
+        AddrNotAvailable | HostUnreachable | NetworkDown | NetworkUnreachable
+    )
 }

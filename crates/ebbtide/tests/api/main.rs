@@ -8,6 +8,7 @@ mod events;
 mod faulty;
 mod handshake;
 mod migration;
+mod multipath;
 mod runtime;
 mod sockets;
 mod streams;
