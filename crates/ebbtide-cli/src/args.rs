@@ -4,10 +4,12 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, ValueHint};
+use ebbtide::scheduler::Policy;
 
-use crate::client::Url;
+use crate::client::{PathSpec, Url};
 use crate::error::Error;
 use crate::tls::Pin;
 use crate::units::{parse_seconds, parse_size};
@@ -159,7 +161,7 @@ pub(crate) struct CertArgs {
 #[derive(Args, PartialEq, Default)]
 #[command(next_help_heading = "Server options")]
 pub(crate) struct ServerArgs {
-    /// Where to listen; repeatable, and port 0 picks one [default: 127.0.0.1:4433]
+    /// Where to listen; port 0 picks one. If repeated, clients are told of each address [default: 127.0.0.1:4433]
     #[arg(long, value_name = "ADDR:PORT", value_parser = parse_listen)]
     pub(crate) listen: Vec<SocketAddr>,
     /// Require a client certificate that one of these certificates is, or has signed
@@ -185,6 +187,11 @@ pub(crate) struct ClientArgs {
     /// The transport to use, or else fail
     #[arg(long, value_name = "NAME", value_enum, default_value_t)]
     pub(crate) transport: TransportChoice,
+    /// An interface or local address to use, with the server's address there if that differs;
+    /// repeat it to use several paths at once
+    #[arg(value_name = "INTERFACE|LOCAL_IP[,REMOTE_IP:PORT][,backup]")]
+    #[arg(long = "path")]
+    pub(crate) paths: Vec<PathSpec>,
     /// Give up after this long without a connection or progress; 0 never does [default: 10 s to
     /// connect, 10 minutes once under way]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
@@ -213,6 +220,9 @@ pub(crate) struct CommonArgs {
     /// The congestion controller for what this end sends
     #[arg(long, value_name = "NAME", value_enum, default_value_t)]
     pub(crate) cc: CongestionChoice,
+    /// How this end shares what it sends among paths; the server's choice rules downloads
+    #[arg(long, value_name = "NAME", value_parser = scheduler_parser(), default_value_t)]
+    pub(crate) scheduler: Policy,
     /// The largest UDP payload that path MTU discovery may reach
     #[arg(long, value_name = "BYTES", value_parser = parse_udp_payload)]
     pub(crate) max_udp_payload: Option<u16>,
@@ -316,6 +326,10 @@ fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
         None => text.parse(),
     };
     address.map_err(|_| "expected an address and a port, such as 0.0.0.0:4433 or [::1]:4433")
+}
+
+fn scheduler_parser() -> impl TypedValueParser<Value = Policy> {
+    PossibleValuesParser::new(Policy::ALL.map(Policy::name)).try_map(|name| name.parse::<Policy>())
 }
 
 fn parse_udp_payload(text: &str) -> Result<u16, &'static str> {

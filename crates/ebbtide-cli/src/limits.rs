@@ -30,6 +30,8 @@ pub(crate) const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// Attempts at a request that a reachable server keeps breaking off, and fresh starts of a file
 /// that keeps changing. Waiting cures neither.
 pub(crate) const ATTEMPTS: u32 = 5;
+/// Paths of one connection: as many as a server allows by default.
+pub(crate) const PATHS: usize = 8;
 /// More than an honest chain of redirects has.
 pub(crate) const REDIRECTS: usize = 10;
 /// Bytes per second at which even a slow server hashes or syncs a file; that wait is no stall.

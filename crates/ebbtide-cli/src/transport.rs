@@ -18,6 +18,7 @@ pub(crate) fn config(args: &CommonArgs) -> Result<TransportConfig> {
         CongestionChoice::Bbr => Algorithm::Bbr,
         CongestionChoice::Reno => Algorithm::NewReno,
     });
+    config.scheduler(args.scheduler);
     config.crypto_backend(match args.crypto_backend {
         BackendChoice::Auto => CryptoBackend::Auto,
         BackendChoice::AwsLc => CryptoBackend::AwsLc,

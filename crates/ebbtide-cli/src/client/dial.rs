@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Origin;
 use super::fault::Fault;
 use super::link::Link;
+use super::paths::Paths;
 use super::tcp;
 use crate::args::{CipherChoice, ClientArgs, CommonArgs, TransportChoice};
 use crate::error::{Error, Kind, Result};
@@ -57,6 +58,7 @@ pub(crate) struct Dialer {
     pub(crate) patience: Patience,
     pub(crate) token: Option<Token>,
     cipher: Option<CipherChoice>,
+    paths: Paths,
     quic: ClientConfig,
     /// Present if HTTP over TCP is an acceptable last resort.
     tcp: Option<tcp::Connector>,
@@ -74,6 +76,7 @@ impl Dialer {
             ));
         }
         let token = common.token_file.as_deref().map(Token::load).transpose()?;
+        let paths = Paths::new(&client.paths, common.scheduler)?;
         let patience = Patience::new(client.timeout);
         let idle = patience.idle_timeout();
         let tls = tls::client_config(client, common)?;
@@ -92,11 +95,13 @@ impl Dialer {
             TransportChoice::V2 => &[Version::V2],
         });
         let may_fall_back = client.transport == TransportChoice::Auto && alpn == ebbtide_h3::ALPN;
-        let tcp = may_fall_back.then(|| tcp::Connector::new(tls, common.cipher, idle));
+        let tcp =
+            may_fall_back.then(|| tcp::Connector::new(tls, common.cipher, paths.clone(), idle));
         Ok(Self {
             patience,
             token,
             cipher: common.cipher,
+            paths,
             quic,
             tcp,
             endpoints: Default::default(),
@@ -181,7 +186,7 @@ impl Dialer {
         loop {
             sleep(limits::QUIC_HEAD_START).await;
             let started = Instant::now();
-            match tcp::open(addresses).await {
+            match connector.open(addresses).await {
                 Ok(stream) => {
                     let rtt = started.elapsed();
                     return (
@@ -205,28 +210,38 @@ impl Dialer {
                 format!("cannot connect to {server}: {error}; check the address and the network");
             Fault::Lost(Error::new(Kind::Connect, message))
         };
-        let mut attempts = staggered(addresses, |address| async move {
-            let endpoint = self.endpoint(address).map_err(|error| unusable(&error))?;
-            let connecting = endpoint.connect_with(self.quic.clone(), address, &server.host);
+        let ways = self
+            .paths
+            .ways(addresses)
+            .map_err(|error| unusable(&error))?;
+        let mut attempts = staggered(&ways, |way| async move {
+            let endpoint = self
+                .endpoint(way.remote)
+                .map_err(|error| unusable(&error))?;
+            let config = self.quic.clone();
+            let connecting =
+                endpoint.connect_from(config, &way.options(), way.remote, &server.host);
             let connection = connecting.map_err(|error| unusable(&error))?.await;
             if let Err(ConnectionError::TimedOut(timeout)) = &connection
                 && let Some(error) = timeout.last_send_error()
             {
                 self.note_clue("UDP", error);
             }
-            connection.map_err(|error| Fault::of_quic(server, &error))
+            let connection = connection.map_err(|error| Fault::of_quic(server, &error))?;
+            Ok((connection, way))
         });
         let mut last = unusable(&"it has no address");
         while let Some(outcome) = attempts.next().await {
             match outcome {
                 Err(fault @ Fault::Lost(_)) => last = fault,
-                Ok(connection) => {
+                Ok((connection, way)) => {
                     let cipher = connection
                         .handshake_info()
                         .map(|info| info.cipher.to_string());
                     tls::check_cipher(&server.to_string(), self.cipher, cipher.as_deref())?;
                     let (version, address) = (connection.version(), connection.remote_address());
                     console::detail(format_args!("connected to {address} over {version}"));
+                    self.paths.spread(&connection, way, server, addresses);
                     return Ok(connection);
                 }
                 Err(fault) => return Err(fault),
@@ -280,13 +295,13 @@ pub(super) async fn resolve(server: &Origin) -> Result<Vec<SocketAddr>> {
     Ok(ranked.into_iter().map(|(_, address)| address).collect())
 }
 
-/// Starts an attempt on each address in turn, without waiting for the one before to fail.
-pub(super) fn staggered<F: Future>(
-    addresses: &[SocketAddr],
-    attempt: impl Fn(SocketAddr) -> F,
+/// Starts an attempt on each way in turn, without waiting for the one before to fail.
+pub(super) fn staggered<W: Copy, F: Future>(
+    ways: &[W],
+    attempt: impl Fn(W) -> F,
 ) -> FuturesUnordered<impl Future<Output = F::Output>> {
-    let delayed = |(address, turn): (&SocketAddr, u32)| {
-        let attempt = attempt(*address);
+    let delayed = |(way, turn): (&W, u32)| {
+        let attempt = attempt(*way);
         async move {
             if turn > 0 {
                 sleep(limits::NEXT_ADDRESS_DELAY * turn).await;
@@ -294,5 +309,5 @@ pub(super) fn staggered<F: Future>(
             attempt.await
         }
     };
-    addresses.iter().zip(0..).map(delayed).collect()
+    ways.iter().zip(0..).map(delayed).collect()
 }

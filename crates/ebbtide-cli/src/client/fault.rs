@@ -41,6 +41,13 @@ impl Fault {
                 Kind::Connect,
                 format!("{server} does not speak that QUIC version; try --transport auto"),
             )),
+            ConnectionError::TimedOut(_) => {
+                let message = format!(
+                    "no path to {server} gets an answer: {error}; check the network, and that \
+                     the server is running"
+                );
+                Self::Lost(Error::new(Kind::Connect, message))
+            }
             _ => Self::lost(server, error),
         }
     }

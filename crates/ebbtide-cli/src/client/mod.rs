@@ -6,6 +6,7 @@ mod download;
 pub(crate) mod fault;
 pub(crate) mod get;
 mod link;
+mod paths;
 pub(crate) mod progress;
 pub(crate) mod put;
 mod reply;
@@ -15,4 +16,5 @@ mod tcp;
 mod upload;
 mod url;
 
+pub(crate) use self::paths::PathSpec;
 pub(crate) use self::url::{Origin, Url};

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ebbtide::Connection;
+use ebbtide::{Connection, PathHealth};
 use serde::Serialize;
 
+use super::paths::local_address;
 use super::progress::Progress;
 use crate::error::Error;
 use crate::{tls, units};
@@ -46,7 +47,14 @@ impl Report {
     pub(super) fn summary(&self) -> String {
         let (size, rate) = (units::size(self.bytes), units::rate(self.bits_per_second));
         let transport = self.usage.transport.as_deref().unwrap_or_default();
-        format!("{size} in {:.2} s ({rate}) over {transport}", self.seconds)
+        let paths = match self.usage.paths.len() {
+            0 | 1 => String::new(),
+            count => format!(", on {count} paths"),
+        };
+        format!(
+            "{size} in {:.2} s ({rate}) over {transport}{paths}",
+            self.seconds
+        )
     }
 }
 
@@ -63,10 +71,13 @@ pub(crate) struct Usage {
 impl Usage {
     pub(crate) fn of(connection: &Connection) -> Self {
         let (stats, handshake) = (connection.stats(), connection.handshake_info());
-        let paths = stats.paths.iter().map(|path| Path {
+        let mut used: Vec<_> = stats.paths.iter().chain(&stats.closed_paths).collect();
+        used.retain(|path| path.health != PathHealth::Validating);
+        used.sort_by_key(|path| path.id);
+        let paths = used.into_iter().map(|path| Path {
             udp_payload: Some(path.mtu),
             ..Path::new(
-                path.local,
+                local_address(path),
                 path.remote,
                 path.bytes_sent + path.bytes_received,
                 path.rtt,
@@ -102,9 +113,9 @@ impl Usage {
 
 #[derive(Clone, Serialize)]
 pub(crate) struct Path {
-    local: SocketAddr,
-    remote: SocketAddr,
-    pub(super) bytes: u64,
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
+    pub(crate) bytes: u64,
     pub(crate) rtt_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) udp_payload: Option<u16>,

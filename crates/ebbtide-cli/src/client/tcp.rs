@@ -25,29 +25,17 @@ use tokio_rustls::client::TlsStream;
 use super::Origin;
 use super::dial::staggered;
 use super::fault::Fault;
+use super::paths::Paths;
 use super::report::{Path, Usage};
 use crate::args::CipherChoice;
 use crate::protocol::{self, Body, BoxError};
 use crate::{limits, tls};
 
-/// Connects to whichever address answers first.
-pub(super) async fn open(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-    let mut attempts = staggered(addresses, |address| async move {
-        timeout(limits::CONNECT_TIMEOUT, TcpStream::connect(address)).await?
-    });
-    let mut last = Err(io::ErrorKind::AddrNotAvailable.into());
-    while last.is_err()
-        && let Some(outcome) = attempts.next().await
-    {
-        last = outcome;
-    }
-    last
-}
-
 #[derive(Clone)]
 pub(super) struct Connector {
     tls: TlsConnector,
     cipher: Option<CipherChoice>,
+    paths: Paths,
     idle_timeout: Duration,
 }
 
@@ -55,14 +43,31 @@ impl Connector {
     pub(super) fn new(
         mut tls: rustls::ClientConfig,
         cipher: Option<CipherChoice>,
+        paths: Paths,
         idle_timeout: Duration,
     ) -> Self {
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Self {
             tls: Arc::new(tls).into(),
             cipher,
+            paths,
             idle_timeout,
         }
+    }
+
+    /// Connects by whichever path and address answer first.
+    pub(super) async fn open(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+        let ways = self.paths.ways(addresses)?;
+        let mut attempts = staggered(&ways, |way| async move {
+            timeout(limits::CONNECT_TIMEOUT, way.connect_tcp()).await?
+        });
+        let mut last = Err(io::ErrorKind::AddrNotAvailable.into());
+        while last.is_err()
+            && let Some(outcome) = attempts.next().await
+        {
+            last = outcome;
+        }
+        last
     }
 
     pub(super) async fn connect(
@@ -71,7 +76,8 @@ impl Connector {
         addresses: &[SocketAddr],
     ) -> Result<Link, Fault> {
         let started = Instant::now();
-        let stream = open(addresses)
+        let stream = self
+            .open(addresses)
             .await
             .map_err(|error| Fault::of_tcp(server, &error))?;
         self.secure(server, stream, started.elapsed()).await
@@ -273,7 +279,7 @@ impl Pool {
     async fn grow(&self, traffic: &Arc<Traffic>) -> Result<http1::SendRequest<Body>, BoxError> {
         let stream = self
             .connector
-            .handshake(&self.server, open(&[self.remote]).await?)
+            .handshake(&self.server, self.connector.open(&[self.remote]).await?)
             .await?;
         Ok(start_http1(TokioIo::new(Counted {
             stream,

@@ -114,6 +114,13 @@ fn table(reports: &[Report]) -> String {
                 .map(|path| format!("{:.2} ms", path.rtt_ms))
                 .unwrap_or_default(),
         ]));
+        for path in usage.paths.iter().filter(|_| usage.paths.len() > 1) {
+            let (local, remote, size) = (path.local, path.remote, units::size(path.bytes));
+            rows.push(format!(
+                "  {local} to {remote}: {size}, {:.2} ms",
+                path.rtt_ms
+            ));
+        }
     }
     rows.join("\n")
 }

@@ -86,6 +86,11 @@ impl Host {
             sockets.push(socket);
             listeners.extend(listener);
         }
+        if addresses.len() > 1 {
+            // A wildcard is no address that a client could use.
+            let named = addresses.iter().filter(|at| !at.ip().is_unspecified());
+            config.announce_addresses(named.copied());
+        }
         let endpoint = Endpoint::new(
             endpoint_config(&credentials, &addresses),
             Some(config),

@@ -7,6 +7,7 @@ mod confinement;
 mod crashes;
 mod download;
 mod http;
+mod paths;
 mod perf;
 mod support;
 mod trees;

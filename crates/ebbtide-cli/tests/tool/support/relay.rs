@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{Server, wait_for};
 
 pub(crate) struct Relay {
-    address: SocketAddr,
+    pub(crate) address: SocketAddr,
     pin: String,
     state: Arc<Mutex<State>>,
 }
