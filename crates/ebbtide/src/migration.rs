@@ -46,8 +46,12 @@ pub(crate) async fn migrate(
     if connection.wait_for(Topic::Lifecycle, arrived).await? {
         return Ok(());
     }
-    lock(&connection.endpoint.state).edit_ports(|other| !std::ptr::eq(other, &*port), None);
-    connection.endpoint.wake_driver(None);
+    // A path that is still being validated there takes the socket with it when it closes.
+    let paths = connection.lock().proto.paths();
+    if !paths.iter().any(|path| port.is_at(path.local)) {
+        lock(&connection.endpoint.state).edit_ports(|other| !std::ptr::eq(other, &*port), None);
+        connection.endpoint.wake_driver(None);
+    }
     Err(MigrateError::Unreachable)
 }
 

@@ -81,7 +81,8 @@ fn one_connection_migrates_under_load_and_its_sibling_stays() {
                 let (moved, ()) = tokio::join!(pair.client.migrate(socket), pair.exchange(MIB));
                 moved.unwrap();
                 pair.exchange(10).await;
-                assert_eq!(pair.server.remote_address(), address);
+                // The old path may overlap the new one for a while.
+                until(|| pair.server.remote_address() == address).await;
             }
             sibling.exchange(10).await;
             assert_eq!(

@@ -281,6 +281,30 @@ fn a_kept_path_passes_over_a_dead_address_and_returns_when_closed() {
 }
 
 #[test]
+fn a_move_under_load_overlaps_the_old_path_and_spares_the_others() {
+    run(async {
+        let (pair, second, _) = two_paths(&setup()).await;
+        let mut events = pair.client.path_events();
+        let (mut send, mut recv) = pair.stream().await;
+        let data = payload(64 * KIB);
+        tokio::spawn(async move { while send.write_chunk(data.clone()).await.is_ok() {} });
+        tokio::spawn(async move { while recv.read_chunk(MIB).await.is_ok() {} });
+        until(|| path(&pair.client, FIRST).bytes_sent > MIB as u64).await;
+
+        let socket = bind(V4);
+        let address = socket.local_addr().unwrap();
+        pair.client.migrate(socket).await.unwrap();
+        await_event(&mut events, PathEvent::Closed(FIRST, PathClosure::Local)).await;
+        let [other, new] = &pair.client.paths()[..] else {
+            panic!("{:?}", pair.client.paths());
+        };
+        assert_eq!((other.id, new.local), (second, address));
+        assert!(new.bytes_sent > 0);
+        until(|| path(&pair.client, second).bytes_received > other.bytes_received).await;
+    });
+}
+
+#[test]
 fn a_listener_that_falls_behind_is_told() {
     run(async {
         let (pair, second, _) = two_paths(&setup()).await;
