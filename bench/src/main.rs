@@ -1,13 +1,16 @@
 //! Measures Ebbtide beside its rivals. `docs/performance.md` explains the method.
 
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use serde_json::from_str;
 
 use crate::ends::{Direction, Job};
 use crate::measures::{Plan, connections, files, loopback, memory, page};
 use crate::process::tell_parent;
+use crate::targets::Outcome;
 
 mod chart;
 mod cores;
@@ -18,9 +21,7 @@ mod process;
 mod stack;
 mod summary;
 mod table;
-
-/// The initial congestion window, and the Reverso paper's first experiment.
-const DEFAULT_BATCH: u16 = 10;
+mod targets;
 
 #[derive(Parser)]
 #[command(about)]
@@ -34,14 +35,24 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Every measure but `files`.
-    All,
+    All {
+        /// A build of this program with thin LTO. Without one, `lto` is left out.
+        #[arg(long)]
+        thin: Option<PathBuf>,
+    },
     /// The time to receive and to send a packet, without sockets.
     Memory {
         /// The packets that arrive together.
-        #[arg(long, default_value_t = DEFAULT_BATCH, value_parser = clap::value_parser!(u16).range(1..))]
+        #[arg(long, default_value_t = memory::WINDOW, value_parser = clap::value_parser!(u16).range(1..))]
         batch: u16,
     },
-    /// The same, for batches of 1 to 157 packets.
+    /// The time to receive a packet under thin and under fat LTO.
+    Lto {
+        /// A build of this program with thin LTO.
+        #[arg(long)]
+        thin: PathBuf,
+    },
+    /// The time to receive and to send a packet, in batches of 1 to 157 packets.
     Batches,
     /// The share of bytes that stay uncopied as reordering rises.
     Reordering,
@@ -52,6 +63,8 @@ enum Command {
         #[arg(long, value_enum, default_value_t = Direction::Download)]
         direction: Direction,
     },
+    /// The client's CPU time at 1 Gbit/s, with and without batched socket calls.
+    Gigabit,
     /// The rate and latency of 100-byte requests.
     Requests,
     /// The cost per byte with 1,000 streams, and with 1,000 connections.
@@ -75,38 +88,59 @@ enum Command {
     /// One run of `heap`.
     #[command(hide = true)]
     Hold { stack: String },
+    /// One run of `lto`.
+    #[command(hide = true)]
+    Download { run: String },
 }
 
 fn main() -> Result<()> {
     let Arguments { command, plan } = Arguments::parse();
-    let plan = &plan;
-    match command {
-        Command::All => {
-            memory::compare(plan, DEFAULT_BATCH.into())?;
-            memory::batches(plan)?;
-            memory::reordering(plan)?;
-            page::compare(plan)?;
-            loopback::goodput(plan, Direction::Download)?;
-            loopback::goodput(plan, Direction::Upload)?;
-            loopback::requests(plan)?;
-            loopback::scale(plan)?;
-            connections::handshakes(plan)?;
-            connections::heap(plan)
+    targets::print(&command.run(&plan)?);
+    Ok(())
+}
+
+impl Command {
+    /// Returns the outcome of each target that the command bears on.
+    fn run(self, plan: &Plan) -> Result<Vec<Outcome>> {
+        match self {
+            Self::All { thin } => return all(plan, thin),
+            Self::Memory { batch } => return memory::compare(plan, batch.into()),
+            Self::Page => return page::compare(plan),
+            Self::Loopback { direction } => return loopback::goodput(plan, direction),
+            Self::Requests => return loopback::requests(plan),
+            Self::Scale => return loopback::scale(plan),
+            Self::Handshakes => return connections::handshakes(plan),
+            Self::Heap => return connections::heap(plan),
+            Self::Lto { thin } => memory::lto(plan, &thin)?,
+            Self::Batches => memory::batches(plan)?,
+            Self::Reordering => memory::reordering(plan)?,
+            Self::Gigabit => loopback::gigabit(plan)?,
+            Self::Files {
+                tool,
+                max_udp_payload,
+            } => files::compare(plan, &tool, max_udp_payload)?,
+            Self::End { job } => from_str::<Job>(&job)?.run()?,
+            Self::Hold { stack } => tell_parent(&connections::hold(from_str(&stack)?)?)?,
+            Self::Download { run } => tell_parent(&from_str::<memory::Run>(&run)?.cost()?)?,
         }
-        Command::Memory { batch } => memory::compare(plan, batch.into()),
-        Command::Batches => memory::batches(plan),
-        Command::Reordering => memory::reordering(plan),
-        Command::Loopback { direction } => loopback::goodput(plan, direction),
-        Command::Page => page::compare(plan),
-        Command::Requests => loopback::requests(plan),
-        Command::Scale => loopback::scale(plan),
-        Command::Handshakes => connections::handshakes(plan),
-        Command::Heap => connections::heap(plan),
-        Command::Files {
-            tool,
-            max_udp_payload,
-        } => files::compare(plan, &tool, max_udp_payload),
-        Command::End { job } => tell_parent(&serde_json::from_str::<Job>(&job)?.run()?),
-        Command::Hold { stack } => tell_parent(&connections::hold(serde_json::from_str(&stack)?)?),
+        Ok(Vec::new())
     }
+}
+
+fn all(plan: &Plan, thin: Option<PathBuf>) -> Result<Vec<Outcome>> {
+    let batch = memory::WINDOW;
+    let [download, upload] =
+        [Direction::Download, Direction::Upload].map(|direction| Command::Loopback { direction });
+    let commands = [Command::Memory { batch }]
+        .into_iter()
+        .chain(thin.map(|thin| Command::Lto { thin }))
+        .chain([Command::Batches, Command::Reordering, download, upload])
+        .chain([Command::Gigabit, Command::Page, Command::Requests])
+        .chain([Command::Handshakes, Command::Heap, Command::Scale]);
+    let (start, mut outcomes) = (Instant::now(), Vec::new());
+    for command in commands {
+        outcomes.extend(command.run(plan)?);
+        eprintln!("({} s so far)\n", start.elapsed().as_secs());
+    }
+    Ok(outcomes)
 }

@@ -44,6 +44,11 @@ impl Payload {
         (len > 0).then(|| NOISE.slice(start..start + len))
     }
 
+    #[cfg(feature = "rivals")]
+    pub fn lengthen(&mut self, len: u64) {
+        self.end += len;
+    }
+
     pub fn advance(&mut self, len: usize) {
         self.offset += len as u64;
     }

@@ -1,6 +1,7 @@
 //! Runs the two ends of a measurement as processes, each on a core of its own.
 
 use std::io::{BufRead, BufReader, Lines};
+use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -45,7 +46,12 @@ pub fn tell_parent(message: &impl Serialize) -> Result<()> {
 impl Process {
     /// Starts this program again, with one of its hidden commands.
     pub fn of_our_own(cpu: Cpu, command: &str, input: &impl Serialize) -> Result<Self> {
-        let mut program = Command::new(std::env::current_exe()?);
+        Self::of_build(&std::env::current_exe()?, cpu, command, input)
+    }
+
+    /// The same, with any build of this program.
+    pub fn of_build(path: &Path, cpu: Cpu, command: &str, input: &impl Serialize) -> Result<Self> {
+        let mut program = Command::new(path);
         Self::start(cpu, program.arg(command).arg(serde_json::to_string(input)?))
     }
 

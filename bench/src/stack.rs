@@ -17,6 +17,8 @@ pub const SERVER_NAME: &str = "localhost";
 pub const ALPN: &[u8] = b"bench";
 /// The rivals' stream window. Their defaults are slower, and a larger one overflows the socket.
 pub const STREAM_WINDOW: u32 = 4_000_000;
+/// Ebbtide's default. With quinn's own of 100, a hundred requests would wait for credit.
+pub const BIDI_STREAMS: u32 = 256;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub enum Stack {
@@ -28,6 +30,9 @@ pub enum Stack {
     ReversoAwsLc,
     ReversoRing,
     V1Ring,
+    Quiche,
+    Quiceh,
+    S2nQuic,
     Quinn,
     QuinnRing,
     RustlsTcp,
@@ -50,9 +55,18 @@ impl Stack {
         use Stack::*;
         match self {
             Reverso | V1 | V1InPlace | ReversoAwsLc | ReversoRing | V1Ring => Kind::Ebbtide,
-            Quinn | QuinnRing => Kind::Rival,
+            Quiche | Quiceh | S2nQuic | Quinn | QuinnRing => Kind::Rival,
             RustlsTcp | RawUdp | BareAwsLc | BareRing => Kind::Yardstick,
         }
+    }
+
+    pub fn is_built(self) -> bool {
+        cfg!(feature = "rivals") || !matches!(self, Self::Quiche | Self::Quiceh | Self::S2nQuic)
+    }
+
+    /// Whether it is Ebbtide with a setting changed.
+    pub fn is_variant(self) -> bool {
+        self.kind() == Kind::Ebbtide && !matches!(self, Self::Reverso | Self::V1)
     }
 
     /// The version that Ebbtide speaks.
@@ -73,6 +87,9 @@ impl fmt::Display for Stack {
             Self::ReversoAwsLc => "Ebbtide VReverso, aws-lc",
             Self::ReversoRing => "Ebbtide VReverso, ring",
             Self::V1Ring => "Ebbtide v1, ring",
+            Self::Quiche => "quiche",
+            Self::Quiceh => "quiceh VReverso",
+            Self::S2nQuic => "s2n-quic",
             Self::Quinn => "quinn",
             Self::QuinnRing => "quinn, ring",
             Self::RustlsTcp => "rustls over TCP",
@@ -97,13 +114,15 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(stack: Stack, udp_payload: u16) -> Result<Self> {
-        let identity = rcgen::generate_simple_self_signed([SERVER_NAME.into()])?;
+        // rcgen's default is P-384, which few servers use and only aws-lc has tuned.
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let certificate = rcgen::CertificateParams::new([SERVER_NAME.into()])?.self_signed(&key)?;
         Ok(Self {
             stack,
             udp_payload,
             streams: 1,
-            certificate: identity.cert.pem(),
-            key: identity.signing_key.serialize_pem(),
+            certificate: certificate.pem(),
+            key: key.serialize_pem(),
         })
     }
 
@@ -186,8 +205,7 @@ impl Setup {
             .initial_mtu(self.udp_payload)
             .min_mtu(self.udp_payload)
             .mtu_discovery_config(None)
-            // Ebbtide's default. With its own of 100, a hundred requests would wait for credit.
-            .max_concurrent_bidi_streams(256u32.into())
+            .max_concurrent_bidi_streams(BIDI_STREAMS.into())
             .max_concurrent_uni_streams(self.streams.into())
             .stream_receive_window(STREAM_WINDOW.into());
         config.into()
@@ -205,5 +223,17 @@ impl Setup {
         let mut config = quinn::ClientConfig::new(Arc::new(tls));
         config.transport_config(self.quinn_transport());
         Ok(config)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_identity_is_p256() {
+        let setup = Setup::new(Stack::V1, 1350).unwrap();
+        let key = rcgen::KeyPair::from_pem(&setup.key).unwrap();
+        assert_eq!(key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
     }
 }

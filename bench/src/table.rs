@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 
 use crate::stack::{Kind, Stack};
 use crate::summary::{Median, interleave};
+use crate::targets::{Outcome, Target};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Better {
@@ -63,26 +64,93 @@ impl<T> Table<T> {
         let cells = medians.iter().map(|(_, each)| format!("{each:.digits$}"));
         self.columns.push((heading.into(), cells.collect()));
 
-        let merit = |value: f64| match better {
-            Better::More => value,
-            Better::Less => value.recip(),
-        };
-        let best_rival = (medians.iter().enumerate())
-            .filter(|(_, (stack, _))| stack.kind() == Kind::Rival)
-            .max_by(|(_, (_, a)), (_, (_, b))| merit(a.value).total_cmp(&merit(b.value)));
-        if let Some((index, (rival, _))) = best_rival {
-            let merits = |runs: &[T]| runs.iter().map(&value).map(merit).collect::<Vec<_>>();
-            let theirs = merits(&self.runs[index]);
-            let ratio = |runs: &Vec<T>| Median::of_ratios(&merits(runs), &theirs).to_string();
-            let cells = self.runs.iter().map(ratio).collect();
+        let rivals = (self.stacks.iter()).filter(|stack| stack.kind() == Kind::Rival);
+        if let Some(rival) = self.best(rivals, better, &value) {
+            let ratio = |&stack| self.ratio(stack, rival, better, &value).to_string();
+            let cells = self.stacks.iter().map(ratio).collect();
             self.columns.push((format!("× {rival}"), cells));
         }
         self
     }
 
+    /// Adds a column of medians with their intervals, and no comparison.
+    pub fn quotient(&mut self, heading: &str, value: impl Fn(&T) -> f64) -> &mut Self {
+        let medians = self.medians(value);
+        let cells = medians.iter().map(|(_, each)| each.to_string());
+        self.columns.push((heading.into(), cells.collect()));
+        self
+    }
+
+    /// How each target fared. One that lacks any of its stacks is not judged.
+    pub fn judge(
+        &self,
+        measure: &str,
+        targets: &'static [Target],
+        better: Better,
+        value: impl Fn(&T) -> f64,
+    ) -> Vec<Outcome> {
+        let judge = |target: &'static Target| {
+            let mut needed = target.rivals.iter().chain([&target.ours]);
+            let reached = (needed.all(|stack| self.stacks.contains(stack)))
+                .then(|| self.best(target.rivals.iter(), better, &value))
+                .flatten()
+                .map(|rival| (rival, self.ratio(target.ours, rival, better, &value)));
+            Outcome {
+                measure: measure.into(),
+                target,
+                reached,
+            }
+        };
+        targets.iter().map(judge).collect()
+    }
+
     pub fn medians(&self, value: impl Fn(&T) -> f64) -> Vec<(Stack, Median)> {
         let medians = (self.runs.iter()).map(|runs| Median::of(runs.iter().map(&value)));
         self.stacks.iter().copied().zip(medians).collect()
+    }
+
+    /// For each stack, the medians of `count` values.
+    pub fn series(&self, count: usize, value: impl Fn(&T, usize) -> f64) -> Vec<(Stack, Vec<f64>)> {
+        let series = self.runs.iter().map(|runs| {
+            let median = |index| Median::of(runs.iter().map(|run| value(run, index))).value;
+            (0..count).map(median).collect()
+        });
+        self.stacks.iter().copied().zip(series).collect()
+    }
+
+    fn best<'a>(
+        &self,
+        among: impl Iterator<Item = &'a Stack>,
+        better: Better,
+        value: impl Fn(&T) -> f64,
+    ) -> Option<Stack> {
+        let merit = |stack| Median::of(self.merits(stack, better, &value)).value;
+        (among.copied()).max_by(|a, b| merit(*a).total_cmp(&merit(*b)))
+    }
+
+    /// How many times better `ours` is than `theirs`.
+    fn ratio(
+        &self,
+        ours: Stack,
+        theirs: Stack,
+        better: Better,
+        value: impl Fn(&T) -> f64,
+    ) -> Median {
+        let merits = |stack| self.merits(stack, better, &value);
+        Median::of_ratios(&merits(ours), &merits(theirs))
+    }
+
+    /// A value for each round, turned so that more is better.
+    fn merits(&self, stack: Stack, better: Better, value: impl Fn(&T) -> f64) -> Vec<f64> {
+        let rows = self.stacks.iter().zip(&self.runs);
+        let runs = rows
+            .filter(|(each, _)| **each == stack)
+            .flat_map(|(_, runs)| runs);
+        let merit = |run| match better {
+            Better::More => value(run),
+            Better::Less => value(run).recip(),
+        };
+        runs.map(merit).collect()
     }
 
     /// Prints the columns so far, and clears them.
@@ -120,5 +188,23 @@ mod tests {
             let column = table.columns.pop().unwrap();
             assert_eq!((&*column.0, &*column.1[0]), (heading, ours));
         }
+    }
+
+    #[test]
+    fn a_target_is_judged_only_against_all_of_its_rivals() {
+        const TARGETS: &[Target] = &[
+            Target::new(Stack::V1, 1.5, &[Stack::Quinn]),
+            Target::new(Stack::V1, 1.5, &[Stack::Quinn, Stack::Quiche]),
+        ];
+        let value = |stack| Ok(if stack == Stack::V1 { 1.0 } else { 2.0 });
+        let table = Table::measure(vec![Stack::V1, Stack::Quinn], 1, value).unwrap();
+        let outcomes = table.judge("Time", TARGETS, Better::Less, |value| *value);
+        assert_eq!(
+            outcomes.iter().map(Outcome::to_string).collect::<Vec<_>>(),
+            [
+                "| Time | Ebbtide v1 | quinn | 1.50 | 2.00 (2.00–2.00) | Met |",
+                "| Time | Ebbtide v1 | quinn; quiche | 1.50 | | Not measured |"
+            ]
+        );
     }
 }

@@ -11,6 +11,8 @@ use crate::stack::{Kind, Setup, Stack};
 
 mod ours;
 pub mod pair;
+#[cfg(feature = "rivals")]
+pub mod quiche;
 mod quinn;
 
 /// The most that one UDP send takes.
@@ -86,6 +88,11 @@ pub trait Core {
     /// Frees the connection, and makes way for another.
     fn forget(&mut self);
 
+    /// Whether it ignores the time that it is given, so that no wait can be skipped.
+    fn reads_the_clock(&self) -> bool {
+        false
+    }
+
     /// For a stack that counts the received bytes that it copied.
     fn bytes_copied(&self) -> Option<u64> {
         None
@@ -96,6 +103,10 @@ pub fn new(setup: &Setup, place: Place) -> Result<Box<dyn Core>> {
     Ok(match setup.stack {
         stack if stack.kind() == Kind::Ebbtide => Box::new(ours::Ours::new(setup, place)?),
         Stack::Quinn | Stack::QuinnRing => Box::new(quinn::Quinn::new(setup, place)?),
+        #[cfg(feature = "rivals")]
+        Stack::Quiche => Box::new(quiche::Driver::<quiche::Quiche>::new(setup, place)?),
+        #[cfg(feature = "rivals")]
+        Stack::Quiceh => Box::new(quiche::Driver::<quiche::Quiceh>::new(setup, place)?),
         stack => bail!("{stack} cannot be driven without sockets"),
     })
 }

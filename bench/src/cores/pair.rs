@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use ebbtide::Side;
+use serde::{Deserialize, Serialize};
 
 use super::{Batch, Core, MAX_BATCH_BYTES, Place};
 use crate::payload::Payload;
@@ -30,7 +31,7 @@ pub struct Pair {
 }
 
 /// What a download cost.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Cost {
     /// The server queues data and builds packets.
     pub send: Duration,
@@ -78,7 +79,10 @@ impl Pair {
                 spent += self.clock.lap();
                 self.data.deliver(&mut *self.client, self.clock.now)?;
             }
-            self.clock.skip(ACK_DELAY);
+            // Those that read the clock acknowledge at once.
+            if !self.server.reads_the_clock() {
+                self.clock.skip(ACK_DELAY);
+            }
         }
         ensure!(
             self.client.is_established() && self.server.is_established(),
@@ -116,7 +120,12 @@ impl Pair {
             if self.data.is_empty() {
                 idle_steps += 1;
                 ensure!(idle_steps < MAX_IDLE_STEPS, "the download stalled");
-                clock.skip(IDLE_STEP);
+                if server.reads_the_clock() {
+                    std::thread::sleep(IDLE_STEP);
+                    clock.lap();
+                } else {
+                    clock.skip(IDLE_STEP);
+                }
             } else {
                 idle_steps = 0;
                 cost.flights += 1;

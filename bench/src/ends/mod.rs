@@ -4,7 +4,7 @@
 use std::net::{SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use clap::ValueEnum;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -12,8 +12,12 @@ use serde::{Deserialize, Serialize};
 use crate::process::tell_parent;
 use crate::stack::{Kind, Setup, Stack};
 
+#[cfg(feature = "rivals")]
+mod driver;
 mod ours;
 mod quinn;
+#[cfg(feature = "rivals")]
+mod s2n;
 mod tcp;
 mod udp;
 mod workload;
@@ -21,6 +25,9 @@ mod workload;
 pub const UDP_PAYLOAD: u16 = 1452;
 /// What Ebbtide asks for by itself.
 const SOCKET_BUFFER: usize = 4 << 20;
+/// A throttled sender releases this much at each tick, which makes 1 Gbit/s.
+const TICK_BYTES: u64 = 125_000;
+const TICK: Duration = Duration::from_millis(1);
 const ANY_PORT: &str = "127.0.0.1:0";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -33,6 +40,9 @@ pub enum Direction {
 pub enum Work {
     /// Each stream of each connection carries `bytes`. Only Ebbtide and quinn do more than one.
     Bulk { direction: Direction, bytes: u64 },
+    /// A download at 1 Gbit/s. Unless it `batches`, the client has no GRO and reads one datagram
+    /// a system call.
+    Throttled { bytes: u64, batches: bool },
     /// `at_once` tasks each make `each` requests, one after the other.
     Requests { at_once: u32, each: u32 },
 }
@@ -58,23 +68,43 @@ pub struct Report {
 }
 
 impl Job {
-    pub fn run(self) -> Result<Report> {
+    /// Does the work, and tells the parent its [`Report`]. An end may then linger for its peer's
+    /// sake, until the parent ends it.
+    pub fn run(self) -> Result<()> {
+        // aws-lc takes many milliseconds to seed itself. Within the handshake, that would pass for
+        // the round-trip time and slow down every stack that paces.
+        aws_lc_rs::rand::fill(&mut [0]).map_err(|_| anyhow!("no randomness"))?;
         match self.setup.stack {
             stack if stack.kind() == Kind::Ebbtide => on_tokio(ours::run(self)),
+            #[cfg(feature = "rivals")]
+            Stack::Quiche | Stack::Quiceh => driver::run(&self),
+            #[cfg(feature = "rivals")]
+            Stack::S2nQuic => on_tokio(s2n::run(self)),
             Stack::Quinn | Stack::QuinnRing => on_tokio(quinn::run(self)),
-            Stack::RustlsTcp => tcp::run(&self),
-            Stack::RawUdp => udp::run(&self),
+            Stack::RustlsTcp => tell_parent(&tcp::run(&self)?),
+            Stack::RawUdp => tell_parent(&udp::run(&self)?),
             stack => bail!("{stack} has no sockets"),
         }
     }
 
     /// Whether this end sends the bulk data, and how much a stream carries.
     fn bulk(&self) -> Result<(bool, u64)> {
-        let Work::Bulk { direction, bytes } = self.work else {
-            bail!("{} does only bulk transfers here", self.setup.stack);
+        let (direction, bytes) = match self.work {
+            Work::Bulk { direction, bytes } => (direction, bytes),
+            Work::Throttled { bytes, .. } => (Direction::Download, bytes),
+            Work::Requests { .. } => bail!("{} does only bulk transfers here", self.setup.stack),
         };
         let sends = self.server.is_none() == (direction == Direction::Download);
         Ok((sends, bytes))
+    }
+
+    fn is_throttled(&self) -> bool {
+        matches!(self.work, Work::Throttled { .. })
+    }
+
+    /// Whether this end may batch its socket calls.
+    fn batches(&self) -> bool {
+        self.server.is_none() || !matches!(self.work, Work::Throttled { batches: false, .. })
     }
 
     fn bind(&self) -> Result<UdpSocket> {
@@ -89,7 +119,7 @@ impl Job {
     }
 }
 
-fn on_tokio(end: impl Future<Output = Result<Report>> + Send + 'static) -> Result<Report> {
+fn on_tokio(end: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?

@@ -6,11 +6,12 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use quinn::{Connection, Endpoint, EndpointConfig, RecvStream, SendStream, TokioRuntime};
 
-use super::{Job, Report, workload};
+use super::{Job, workload};
 use crate::payload::Payload;
+use crate::process::tell_parent;
 use crate::stack::SERVER_NAME;
 
-pub(super) async fn run(job: Job) -> Result<Report> {
+pub(super) async fn run(job: Job) -> Result<()> {
     let listens = job.server.is_none().then(|| job.setup.quinn_server());
     let endpoint = Endpoint::new(
         EndpointConfig::default(),
@@ -19,16 +20,19 @@ pub(super) async fn run(job: Job) -> Result<Report> {
         Arc::new(TokioRuntime),
     )?;
     let client = job.setup.quinn_client()?;
-    let mut connections = Vec::new();
-    for _ in 0..job.connections {
-        connections.push(match job.server {
-            Some(server) => (endpoint.connect_with(client.clone(), server, SERVER_NAME)?).await?,
-            None => endpoint.accept().await.context("closed")?.await?,
-        });
-    }
-    let report = workload::run(&job, &connections).await?;
+    let handshake = || {
+        let (endpoint, client, server) = (endpoint.clone(), client.clone(), job.server);
+        async move {
+            Ok(match server {
+                Some(server) => endpoint.connect_with(client, server, SERVER_NAME)?.await?,
+                None => endpoint.accept().await.context("closed")?.await?,
+            })
+        }
+    };
+    let connections = workload::establish(&job, handshake).await?;
+    tell_parent(&workload::run(&job, &connections).await?)?;
     endpoint.wait_idle().await;
-    Ok(report)
+    Ok(())
 }
 
 impl workload::Connection for Connection {

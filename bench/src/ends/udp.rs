@@ -18,13 +18,24 @@ pub const SEGMENTS: usize = MAX_BATCH_BYTES / UDP_PAYLOAD as usize;
 const BUFFERS: usize = 8;
 const BUFFER_BYTES: usize = 64 << 10;
 /// How long the peer may be silent before the run has failed.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(10);
 /// What raw UDP may have unread. It fits the socket's buffer, so nothing is lost.
 const WINDOW: u64 = 2 << 20;
 
+/// What a read found.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Backlog {
+    None,
+    /// It took all that there was.
+    Drained,
+    /// It reached its limit.
+    More,
+}
+
 pub struct Socket {
     pub socket: UdpSocket,
-    state: UdpSocketState,
+    /// Absent if each system call is to carry one datagram.
+    state: Option<UdpSocketState>,
     buffers: Vec<u8>,
     pub remote: SocketAddr,
 }
@@ -38,8 +49,10 @@ impl Socket {
             Some(server) => server,
             None => socket.peek_from(&mut [0])?.1,
         };
+        socket.set_nonblocking(true)?;
+        let state = job.batches().then(|| UdpSocketState::new((&socket).into()));
         Ok(Self {
-            state: UdpSocketState::new((&socket).into())?,
+            state: state.transpose()?,
             buffers: vec![0; BUFFERS * BUFFER_BYTES],
             remote,
             socket,
@@ -47,6 +60,12 @@ impl Socket {
     }
 
     pub fn send(&self, contents: &[u8], stride: usize) -> Result<()> {
+        let Some(state) = &self.state else {
+            for datagram in contents.chunks(stride) {
+                self.socket.send_to(datagram, self.remote)?;
+            }
+            return Ok(());
+        };
         let transmit = Transmit {
             destination: self.remote,
             ecn: None,
@@ -55,26 +74,49 @@ impl Socket {
             src_ip: None,
         };
         // Loopback frees the send buffer within the call, so this never has to wait.
-        Ok(self.state.try_send((&self.socket).into(), &transmit)?)
+        Ok(state.try_send((&self.socket).into(), &transmit)?)
     }
 
-    /// Passes what one system call reads to `take`, and returns whether there was anything.
+    /// Passes on what has arrived, up to a limit, with the stride of each batch.
     pub fn receive(
         &mut self,
         mut take: impl FnMut(&mut [u8], usize) -> Result<()>,
-    ) -> Result<bool> {
+    ) -> Result<Backlog> {
+        let Some(state) = &self.state else {
+            return self.receive_singly(take);
+        };
         let mut buffers = self.buffers.chunks_mut(BUFFER_BYTES);
         let mut buffers: [_; BUFFERS] =
             std::array::from_fn(|_| IoSliceMut::new(buffers.next().unwrap_or_default()));
         let mut metas = [RecvMeta::default(); BUFFERS];
-        let count = match (self.state).recv((&self.socket).into(), &mut buffers, &mut metas) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+        let count = match state.recv((&self.socket).into(), &mut buffers, &mut metas) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(Backlog::None),
             count => count?,
         };
         for (buffer, meta) in buffers.iter_mut().zip(&metas[..count]) {
             take(&mut buffer[..meta.len], meta.stride)?;
         }
-        Ok(count > 0)
+        Ok(if count < BUFFERS {
+            Backlog::Drained
+        } else {
+            Backlog::More
+        })
+    }
+
+    fn receive_singly(
+        &mut self,
+        mut take: impl FnMut(&mut [u8], usize) -> Result<()>,
+    ) -> Result<Backlog> {
+        let mut backlog = Backlog::None;
+        for _ in 0..BUFFERS * SEGMENTS {
+            let len = match self.socket.recv(&mut self.buffers) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(backlog),
+                len => len?,
+            };
+            take(&mut self.buffers[..len], len)?;
+            backlog = Backlog::Drained;
+        }
+        Ok(Backlog::More)
     }
 
     /// Sleeps until a datagram arrives or `deadline` passes.
@@ -103,7 +145,7 @@ pub(super) fn run(job: &Job) -> Result<Report> {
     let stopwatch = Stopwatch::start();
     let mut undelivered = bytes;
     while undelivered > 0 {
-        let is_busy = if sends {
+        let backlog = if sends {
             while undelivered - payload.remaining() < WINDOW
                 && let Some(chunk) = payload.take_chunk(SEGMENTS * usize::from(UDP_PAYLOAD))
             {
@@ -114,14 +156,14 @@ pub(super) fn run(job: &Job) -> Result<Report> {
                 Ok(())
             })?
         } else {
-            let is_busy = socket.receive(|data, _| payload.check(data))?;
+            let backlog = socket.receive(|data, _| payload.check(data))?;
             if undelivered - payload.remaining() >= undelivered.min(WINDOW / 4) {
                 undelivered = payload.remaining();
                 report_progress(&socket, undelivered)?;
             }
-            is_busy
+            backlog
         };
-        if !is_busy {
+        if backlog == Backlog::None {
             socket.wait(None)?;
         }
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use tokio::task::JoinSet;
 
-use super::{Job, Report, Stopwatch, Work};
+use super::{Job, Report, Stopwatch, TICK, TICK_BYTES, Work};
 use crate::payload::Payload;
 use crate::summary::Median;
 
@@ -14,6 +14,8 @@ use crate::summary::Median;
 const MESSAGE: u64 = 100;
 /// What each of many streams is given in its turn, so that all are busy throughout.
 const TURN: usize = 16 << 10;
+/// Enough to keep both ends busy.
+const HANDSHAKES_AT_ONCE: usize = 4;
 
 pub trait Connection: Clone + Send + Sync + 'static {
     type Writer: Send;
@@ -30,6 +32,22 @@ pub trait Connection: Clone + Send + Sync + 'static {
     fn close(&self);
     fn closed(&self) -> impl Future<Output = ()> + Send;
     fn bytes_copied(&self) -> Option<u64>;
+}
+
+/// Awaits `handshake` once for each of the job's connections.
+pub async fn establish<C: Connection, F>(job: &Job, handshake: impl Fn() -> F) -> Result<Vec<C>>
+where
+    F: Future<Output = Result<C>> + Send + 'static,
+{
+    let (mut connections, mut pending) = (Vec::new(), JoinSet::new());
+    for _ in 0..job.connections {
+        if pending.len() == HANDSHAKES_AT_ONCE {
+            connections.extend(pending.join_next().await.transpose()?.transpose()?);
+        }
+        pending.spawn(handshake());
+    }
+    connections.extend(join(pending).await?);
+    Ok(connections)
 }
 
 pub async fn run<C: Connection>(job: &Job, connections: &[C]) -> Result<Report> {
@@ -50,10 +68,12 @@ pub async fn run<C: Connection>(job: &Job, connections: &[C]) -> Result<Report> 
             connections[0].closed().await;
             stopwatch.report()
         }
-        Work::Bulk { .. } => {
+        Work::Bulk { .. } | Work::Throttled { .. } => {
             let ((sends, bytes), streams) = (job.bulk()?, job.setup.streams);
             let each = connections.iter().cloned();
-            if sends {
+            if sends && job.is_throttled() {
+                all(each.map(|connection| throttle(connection, bytes))).await?;
+            } else if sends {
                 all(each.map(|connection| send(connection, streams, bytes))).await?;
             } else {
                 all(each.map(|connection| receive(connection, streams, bytes))).await?;
@@ -99,6 +119,22 @@ async fn send<C: Connection>(connection: C, count: u32, bytes: u64) -> Result<()
     for (stream, _) in streams {
         C::finish(stream)?;
     }
+    connection.closed().await;
+    Ok(())
+}
+
+async fn throttle<C: Connection>(connection: C, bytes: u64) -> Result<()> {
+    let (mut stream, mut payload) = (connection.open_uni().await?, Payload::new(bytes));
+    let mut ticks = tokio::time::interval(TICK);
+    while payload.remaining() > 0 {
+        ticks.tick().await;
+        let mut due = TICK_BYTES as usize;
+        while let Some(chunk) = payload.take_chunk(due) {
+            due -= chunk.len();
+            C::write(&mut stream, chunk).await?;
+        }
+    }
+    C::finish(stream)?;
     connection.closed().await;
     Ok(())
 }

@@ -9,39 +9,48 @@ use crate::cores::pair::Pair;
 use crate::process::{Cpu, Process};
 use crate::stack::Stack::{self, *};
 use crate::table::{Better, Table};
+use crate::targets::{Outcome, Target};
 
-const STACKS: &[Stack] = &[Reverso, V1, Quinn];
-const HANDSHAKES: u32 = 500;
+const STACKS: &[Stack] = &[Reverso, V1, Quiche, Quinn, QuinnRing];
+const HANDSHAKE_TARGETS: &[Target] = &[Target::new(Reverso, 1.0, &[Quiche, Quinn, QuinnRing])];
+const HEAP_TARGETS: &[Target] = &[Target::new(Reverso, 2.0, &[Quiche])];
+const HANDSHAKES: u32 = 100;
 /// More than rustls's session cache holds, so that it has stopped growing.
 const WARM_UP_CONNECTIONS: u32 = 300;
-const IDLE_CONNECTIONS: u32 = 3000;
+const IDLE_CONNECTIONS: u32 = 1000;
 
-pub fn handshakes(plan: &Plan) -> Result<()> {
+pub fn handshakes(plan: &Plan) -> Result<Vec<Outcome>> {
     let mut table = Table::measure(plan.stacks(STACKS)?, plan.rounds, |stack| {
         let (mut pair, mut spent) = (Pair::new(stack)?, Duration::ZERO);
-        for _ in 0..HANDSHAKES {
-            spent += pair.handshake()?;
+        for index in 0..=HANDSHAKES {
+            let handshake = pair.handshake()?;
             let start = Instant::now();
             pair.server.forget();
-            spent += start.elapsed();
+            // The first warms the caches.
+            if index > 0 {
+                spent += handshake + start.elapsed();
+            }
             pair.client.forget();
         }
         Ok(f64::from(HANDSHAKES) / spent.as_secs_f64())
     })?;
     let (title, rate) = ("Handshakes per server CPU-second", |rate: &f64| *rate);
     (table.compare("Handshakes", 0, Better::More, rate)).print(title);
-    plan.draw("handshakes", title, &table.medians(rate))
+    plan.draw_bars("handshakes", title, table.medians(rate))?;
+    Ok(table.judge("Handshakes", HANDSHAKE_TARGETS, Better::More, rate))
 }
 
-pub fn heap(plan: &Plan) -> Result<()> {
-    // A process each, so that none grows into memory that another has freed.
-    let mut table = Table::measure(plan.stacks(STACKS)?, plan.rounds.min(3), |stack| {
+pub fn heap(plan: &Plan) -> Result<Vec<Outcome>> {
+    // A process each, so that none grows into memory that another has freed. It counts bytes,
+    // so one round says all.
+    let mut table = Table::measure(plan.stacks(STACKS)?, 1, |stack| {
         Process::of_our_own(Cpu::Server, "hold", &stack)?.read()
     })?;
     let title = "Resident heap per idle server connection, kB";
     let kilobytes = |bytes: &f64| bytes / 1e3;
     (table.compare("kB", 1, Better::Less, kilobytes)).print(title);
-    plan.draw("heap", title, &table.medians(kilobytes))
+    plan.draw_bars("heap", title, table.medians(kilobytes))?;
+    Ok(table.judge("Idle heap", HEAP_TARGETS, Better::Less, kilobytes))
 }
 
 /// The bytes by which this process grows for each server connection that it keeps. Unlike a

@@ -8,19 +8,33 @@ use crate::process::{Cpu, Process};
 use crate::stack::Setup;
 use crate::stack::Stack::{self, *};
 use crate::table::{Better, Table};
+use crate::targets::{Outcome, Target};
 
 const GIB: f64 = (1u64 << 30) as f64;
 const EVERY_STACK: &[Stack] = &[
     Reverso,
     V1,
     V1InPlace,
+    ReversoAwsLc,
     ReversoRing,
+    Quiche,
+    Quiceh,
+    S2nQuic,
     Quinn,
     QuinnRing,
     RustlsTcp,
     RawUdp,
 ];
-const WITH_ANY_WORKLOAD: &[Stack] = &[Reverso, V1, Quinn];
+const QUIC_RIVALS: &[Stack] = &[Quiche, Quiceh, S2nQuic, Quinn, QuinnRing];
+const QUINN: &[Stack] = &[Quinn, QuinnRing];
+const GOODPUT_TARGETS: &[Target] = &[
+    Target::new(Reverso, 1.5, QUIC_RIVALS),
+    Target::new(Reverso, 1.0, &[RustlsTcp]),
+    Target::new(V1, 1.35, QUIC_RIVALS),
+];
+const RATE_TARGETS: &[Target] = &[Target::new(Reverso, 1.3, QUINN)];
+const LATENCY_TARGETS: &[Target] = &[Target::new(Reverso, 1.0, QUINN)];
+const SCALE_TARGETS: &[Target] = &[Target::new(Reverso, 1.3, QUINN)];
 
 struct Transfer {
     bytes: f64,
@@ -46,9 +60,14 @@ impl Transfer {
     }
 }
 
-pub fn goodput(plan: &Plan, direction: Direction) -> Result<()> {
-    let mut table = Table::measure(plan.stacks(EVERY_STACK)?, plan.rounds, |stack| {
-        transfer(stack, direction, plan.bytes(512), 1, 1)
+pub fn goodput(plan: &Plan, direction: Direction) -> Result<Vec<Outcome>> {
+    let mut stacks = plan.stacks(EVERY_STACK)?;
+    if direction == Direction::Upload && plan.stacks.is_empty() {
+        // They would say nothing that the download has not.
+        stacks.retain(|stack| !stack.is_variant());
+    }
+    let mut table = Table::measure(stacks, plan.rounds, |stack| {
+        transfer(stack, direction, plan.bytes(128), 1, 1)
     })?;
     let name = match direction {
         Direction::Download => "download",
@@ -62,14 +81,45 @@ pub fn goodput(plan: &Plan, direction: Direction) -> Result<()> {
         .median("% copied", 1, Transfer::percent_copied)
         .print(&title);
     let title = format!("{title}, Gbit/s");
-    plan.draw(name, &title, &table.medians(Transfer::gigabits))
+    plan.draw_bars(name, &title, table.medians(Transfer::gigabits))?;
+    let measure = format!("Loopback {name}");
+    Ok(table.judge(&measure, GOODPUT_TARGETS, Better::More, Transfer::gigabits))
+}
+
+/// The client's share of a core while it downloads at 1 Gbit/s.
+pub fn gigabit(plan: &Plan) -> Result<()> {
+    let bytes = plan.bytes(24);
+    let stacks = plan.stacks(&[Reverso, V1, Quiche, Quiceh])?;
+    let mut table = Table::measure(stacks, plan.rounds, |stack| {
+        let client = |batches| -> Result<Report> {
+            let setup = Setup::new(stack, UDP_PAYLOAD)?;
+            Ok(run(setup, Work::Throttled { bytes, batches }, 1)?.1)
+        };
+        Ok([client(true)?, client(false)?])
+    })?;
+    // By the bytes and not by the clock, so that falling behind earns nothing.
+    let gigabits = bytes as f64 * 8e-9;
+    let percent = |client: &Report| 100.0 * client.cpu_seconds / gigabits;
+    let slower = |[batched, single]: &[Report; 2]| gigabits / batched.seconds.max(single.seconds);
+    let title = "The client's percentage of a core at 1 Gbit/s";
+    table
+        .compare("Batched calls", 1, Better::Less, |runs| percent(&runs[0]))
+        .compare("A call a datagram", 1, Better::Less, |runs| {
+            percent(&runs[1])
+        })
+        .median("Gbit/s reached", 2, slower)
+        .print(title);
+    let title = format!("{title} (less is better)");
+    plan.draw_bars("gigabit", &title, table.medians(|runs| percent(&runs[0])))
 }
 
 /// A download over many streams of one connection, and then over many connections.
-pub fn scale(plan: &Plan) -> Result<()> {
+pub fn scale(plan: &Plan) -> Result<Vec<Outcome>> {
+    let mut outcomes = Vec::new();
     for (name, connections, streams) in [("streams", 1, 1000), ("connections", 1000, 1)] {
-        let mut table = Table::measure(plan.stacks(WITH_ANY_WORKLOAD)?, plan.rounds, |stack| {
-            let bytes = plan.bytes(256);
+        let stacks = plan.stacks(&[Reverso, Quinn, QuinnRing])?;
+        let mut table = Table::measure(stacks, plan.rounds, |stack| {
+            let bytes = plan.bytes(96);
             transfer(stack, Direction::Download, bytes, connections, streams)
         })?;
         let title = format!("1,000 busy {name}");
@@ -80,17 +130,19 @@ pub fn scale(plan: &Plan) -> Result<()> {
             .median("Gbit/s", 1, Transfer::gigabits)
             .median("% copied", 1, Transfer::percent_copied)
             .print(&title);
+        outcomes.extend(table.judge(&title, SCALE_TARGETS, Better::Less, cpu));
         let title = format!("{title}, CPU-s per GiB (less is better)");
-        plan.draw(name, &title, &table.medians(cpu))?;
+        plan.draw_bars(name, &title, table.medians(cpu))?;
     }
-    Ok(())
+    Ok(outcomes)
 }
 
-pub fn requests(plan: &Plan) -> Result<()> {
+pub fn requests(plan: &Plan) -> Result<Vec<Outcome>> {
     const AT_ONCE: u32 = 100;
-    const EACH: u32 = 1000;
-    const ONE_BY_ONE: u32 = 5000;
-    let mut table = Table::measure(plan.stacks(WITH_ANY_WORKLOAD)?, plan.rounds, |stack| {
+    const EACH: u32 = 200;
+    const ONE_BY_ONE: u32 = 500;
+    let stacks = plan.stacks(&[Reverso, V1, Quinn, QuinnRing])?;
+    let mut table = Table::measure(stacks, plan.rounds, |stack| {
         let client = |at_once, each| -> Result<Report> {
             let setup = Setup::new(stack, UDP_PAYLOAD)?;
             Ok(run(setup, Work::Requests { at_once, each }, 1)?.1)
@@ -99,12 +151,17 @@ pub fn requests(plan: &Plan) -> Result<()> {
         let microseconds = client(1, ONE_BY_ONE)?.latency.unwrap_or(f64::NAN) * 1e6;
         Ok((thousands, microseconds))
     })?;
+    let (rate, latency) = (|run: &(f64, f64)| run.0, |run: &(f64, f64)| run.1);
     table
-        .compare("100 at once, thousands/s", 0, Better::More, |run| run.0)
-        .compare("One at a time, median µs", 1, Better::Less, |run| run.1)
+        .compare("100 at once, thousands/s", 0, Better::More, rate)
+        .compare("One at a time, median µs", 1, Better::Less, latency)
         .print("100-byte requests, a stream each");
     let title = "100-byte requests, 100 at once, thousands a second";
-    plan.draw("requests", title, &table.medians(|run| run.0))
+    plan.draw_bars("requests", title, table.medians(rate))?;
+
+    let mut outcomes = table.judge("Requests, 100 at once", RATE_TARGETS, Better::More, rate);
+    outcomes.extend(table.judge("Request latency", LATENCY_TARGETS, Better::Less, latency));
+    Ok(outcomes)
 }
 
 fn transfer(
@@ -140,6 +197,8 @@ fn run(setup: Setup, work: Work, connections: u32) -> Result<(Report, Report)> {
     };
     let mut server = Process::of_our_own(Cpu::Server, "end", &job)?;
     job.server = Some(server.read()?);
-    let client = Process::of_our_own(Cpu::Client, "end", &job)?.read()?;
-    Ok((server.read()?, client))
+    let mut client = Process::of_our_own(Cpu::Client, "end", &job)?;
+    let report = client.read()?;
+    // Both end here, which spares waiting for their connections to drain.
+    Ok((server.read()?, report))
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use crate::chart;
@@ -39,19 +39,40 @@ impl Plan {
 
     /// Those of `able` that were asked for.
     fn stacks(&self, able: &[Stack]) -> Result<Vec<Stack>> {
+        if let Some(stack) = self.stacks.iter().find(|stack| !stack.is_built()) {
+            bail!("{stack} needs `--features rivals`");
+        }
         let is_wanted = |stack: &Stack| self.stacks.is_empty() || self.stacks.contains(stack);
-        let chosen: Vec<_> = (able.iter().copied()).filter(is_wanted).collect();
+        let built = able.iter().copied().filter(|stack| stack.is_built());
+        let chosen: Vec<_> = built.filter(is_wanted).collect();
         ensure!(!chosen.is_empty(), "none of those stacks has this measure");
         Ok(chosen)
     }
 
-    fn draw(&self, name: &str, title: &str, rows: &[(Stack, Median)]) -> Result<()> {
+    /// Charts show Ebbtide only as it comes.
+    fn draw_bars(&self, name: &str, title: &str, mut rows: Vec<(Stack, Median)>) -> Result<()> {
+        rows.retain(|(stack, _)| !stack.is_variant());
+        self.save(name, &chart::bars(title, &rows))
+    }
+
+    fn draw_lines(
+        &self,
+        name: &str,
+        title: &str,
+        (axis, steps): (&str, &[String]),
+        mut rows: Vec<(Stack, Vec<f64>)>,
+    ) -> Result<()> {
+        rows.retain(|(stack, _)| !stack.is_variant());
+        self.save(name, &chart::lines(title, axis, steps, &rows))
+    }
+
+    fn save(&self, name: &str, svg: &str) -> Result<()> {
         let Some(directory) = &self.charts else {
             return Ok(());
         };
         let path = directory.join(name).with_extension("svg");
         std::fs::create_dir_all(directory)
-            .and_then(|()| std::fs::write(&path, chart::bars(title, rows)))
+            .and_then(|()| std::fs::write(&path, svg))
             .with_context(|| format!("writing {}", path.display()))
     }
 }

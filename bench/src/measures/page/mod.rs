@@ -10,17 +10,22 @@ use anyhow::{Result, ensure};
 use super::Plan;
 use crate::cores::pair::UDP_PAYLOAD;
 use crate::payload::Payload;
-use crate::stack::{Setup, Stack};
+use crate::stack::Setup;
+use crate::stack::Stack::{self, *};
 use crate::table::{Better, Table};
+use crate::targets::{Outcome, Target};
 
 mod ours;
+#[cfg(feature = "rivals")]
+mod quiche;
 
+const TARGETS: &[Target] = &[Target::new(Reverso, 1.6, &[Quiche])];
 const RESOURCES: u32 = 80;
 const RESOURCE_BYTES: u64 = 2_500_000 / RESOURCES as u64;
 /// The packets that the client is given at a time: what Linux's default socket buffer holds.
 const FLIGHT: usize = 157;
-const WARM_UP_PAGES: u32 = 10;
-const PAGES: u32 = 30;
+const WARM_UP_PAGES: u32 = 5;
+const PAGES: u32 = 15;
 /// HTTP/3's control and QPACK streams, and one that only greases.
 const UNI_STREAMS: u32 = 4;
 const IDLE_STEP: Duration = Duration::from_micros(200);
@@ -34,30 +39,54 @@ trait Site {
     fn receive(&mut self) -> Result<bool>;
 }
 
-/// The client's microseconds for one page.
+/// The client's microseconds for one page, and the shape of what it received.
 #[derive(Default)]
 struct Cost {
     request: f64,
     receive: f64,
+    /// The datagrams that it was given, and how many times it was given some.
+    datagrams: usize,
+    flights: usize,
 }
 
-pub fn compare(plan: &Plan) -> Result<()> {
-    let stacks = plan.stacks(&[Stack::Reverso, Stack::V1])?;
+pub fn compare(plan: &Plan) -> Result<Vec<Outcome>> {
+    let stacks = plan.stacks(&[Reverso, V1, Quiche, Quiceh])?;
     let mut table = Table::measure(stacks, plan.rounds, |stack| {
-        let mut setup = Setup::new(stack, UDP_PAYLOAD as u16)?;
-        setup.streams = UNI_STREAMS;
         let (up, down) = (Wire::default(), Wire::default());
-        let mut site: Box<dyn Site> = Box::new(ours::Ends::new(&setup, &up, &down)?);
+        let mut site = site(stack, &up, &down)?;
         load(&mut *site, &down, WARM_UP_PAGES)?;
         load(&mut *site, &down, PAGES)
     })?;
     let title = "HTTP/3, 2.5 MB over 80 streams, the client's µs per page";
+    let receive = |cost: &Cost| cost.receive;
     table
-        .compare("Receive", 0, Better::Less, |cost| cost.receive)
+        .compare("Receive", 0, Better::Less, receive)
         .median("Send the requests", 0, |cost| cost.request)
+        .median("Packets", 0, |cost| {
+            cost.datagrams as f64 / f64::from(PAGES)
+        })
+        .median("Mean batch", 0, |cost| {
+            cost.datagrams as f64 / cost.flights as f64
+        })
         .print(title);
     let title = format!("{title} (less is better)");
-    plan.draw("page", &title, &table.medians(|cost| cost.receive))
+    plan.draw_bars("page", &title, table.medians(receive))?;
+    Ok(table.judge("HTTP/3 page", TARGETS, Better::Less, receive))
+}
+
+fn site(stack: Stack, up: &Wire, down: &Wire) -> Result<Box<dyn Site>> {
+    #[cfg(feature = "rivals")]
+    use crate::cores::quiche as libraries;
+
+    let mut setup = Setup::new(stack, UDP_PAYLOAD as u16)?;
+    setup.streams = UNI_STREAMS;
+    Ok(match stack {
+        #[cfg(feature = "rivals")]
+        Quiche => Box::new(quiche::Ends::<libraries::Quiche>::new(&setup, up, down)?),
+        #[cfg(feature = "rivals")]
+        Quiceh => Box::new(quiche::Ends::<libraries::Quiceh>::new(&setup, up, down)?),
+        _ => Box::new(ours::Ends::new(&setup, up, down)?),
+    })
 }
 
 fn load(site: &mut dyn Site, down: &Wire, pages: u32) -> Result<Cost> {
@@ -80,6 +109,9 @@ fn load(site: &mut dyn Site, down: &Wire, pages: u32) -> Result<Cost> {
             let start = Instant::now();
             is_loaded = site.receive()?;
             cost.receive += share(start);
+            let taken = FLIGHT - down.lock().allowance.unwrap_or(FLIGHT);
+            cost.datagrams += taken;
+            cost.flights += usize::from(taken > 0);
         }
     }
     Ok(cost)
