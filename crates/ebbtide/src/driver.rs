@@ -3,7 +3,7 @@
 //! Each turn it reads a few batches and hands them straight to their connections, runs the timers
 //! that are due, lets every connection on its agenda send a few batches, and yields.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::future::poll_fn;
 use std::io::IoSliceMut;
 use std::pin::Pin;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use ebbtide_proto::{Addresses, ConnectionHandle, Datagrams, Ecn, Routed, Transmit};
+use ebbtide_proto::{Addresses, ConnectionHandle, Datagrams, Ecn, ReceiveBuffer, Routed, Transmit};
 use tokio::time::Sleep;
 
 use crate::shared::{ConnectionShared, ConnectionState, EndpointShared};
@@ -26,12 +26,15 @@ const RECEIVE_BUFFERS: usize = 4;
 const TURN_BYTES: usize = 256 << 10;
 /// The same in system calls, for small datagrams and errors.
 const TURN_CALLS: usize = 32;
+/// How many of a connection's tasks are woken at a time. What the first ones write then leaves,
+/// and the peer works on it, while the others have their turn.
+const TURN_TASKS: usize = 32;
 /// How often timers run while a socket is full.
 const STALL_TICK: Duration = Duration::from_millis(1);
 
 pub(crate) struct Driver {
     shared: Arc<EndpointShared>,
-    receive_buffer: Box<[u8]>,
+    receive_buffers: Vec<ReceiveBuffer>,
     send_buffer: Box<[u8]>,
     /// One batch for each socket that is full. Nothing else is built for that socket until it goes.
     stalled: Vec<Batch>,
@@ -41,6 +44,7 @@ pub(crate) struct Driver {
     timers: BTreeSet<(Instant, ConnectionHandle)>,
     sleep: Pin<Box<Sleep>>,
     wakers: Vec<Waker>,
+    postponed: VecDeque<Waker>,
     /// Whether this turn left work undone, or ran so long that others deserve a look at their sockets.
     busy: bool,
 }
@@ -60,9 +64,10 @@ enum Turn {
 
 impl Driver {
     pub(crate) fn new(shared: Arc<EndpointShared>) -> Self {
+        let buffer = |_| lock(&shared.state).proto.receive_buffer();
         Self {
+            receive_buffers: (0..RECEIVE_BUFFERS).map(buffer).collect(),
             shared,
-            receive_buffer: vec![0; RECEIVE_BUFFERS * BUFFER_BYTES].into(),
             send_buffer: vec![0; BUFFER_BYTES].into(),
             stalled: Vec::new(),
             agenda: Vec::new(),
@@ -70,6 +75,7 @@ impl Driver {
             timers: BTreeSet::new(),
             sleep: Box::pin(tokio::time::sleep_until(tokio::time::Instant::now())),
             wakers: Vec::new(),
+            postponed: VecDeque::new(),
             busy: false,
         }
     }
@@ -88,6 +94,8 @@ impl Driver {
             (agenda.changed, agenda.driver) = (false, None);
             self.agenda.append(&mut agenda.connections);
         }
+        let due = self.postponed.len().min(TURN_TASKS);
+        self.postponed.drain(..due).for_each(Waker::wake);
         let ports = lock(&self.shared.state).ports.clone();
         for port in ports.iter() {
             self.receive(cx, port);
@@ -107,7 +115,7 @@ impl Driver {
             return Poll::Ready(Turn::Finished);
         }
 
-        if self.busy || self.arm_timer(cx).is_ready() {
+        if self.busy || !self.postponed.is_empty() || self.arm_timer(cx).is_ready() {
             return Poll::Ready(Turn::Busy);
         }
         let mut agenda = lock(&self.shared.agenda);
@@ -119,12 +127,12 @@ impl Driver {
     }
 
     fn receive(&mut self, cx: &mut Context<'_>, port: &Port) {
-        let mut buffer = std::mem::take(&mut self.receive_buffer);
+        let mut buffers = std::mem::take(&mut self.receive_buffers);
         let mut received = [Received::empty(); RECEIVE_BUFFERS];
         let (mut bytes, mut calls) = (0, 0);
         while bytes < TURN_BYTES - BUFFER_BYTES / 2 && calls < TURN_CALLS {
             calls += 1;
-            let mut parts = buffer.chunks_mut(BUFFER_BYTES).map(IoSliceMut::new);
+            let mut parts = buffers.iter_mut().map(|b| IoSliceMut::new(b.space()));
             let mut parts: [_; RECEIVE_BUFFERS] =
                 std::array::from_fn(|_| parts.next().expect("sized to match"));
             let count = match port.socket.poll_recv(cx, &mut parts, &mut received) {
@@ -135,26 +143,25 @@ impl Driver {
                     continue;
                 }
                 Poll::Pending => {
-                    self.receive_buffer = buffer;
+                    self.receive_buffers = buffers;
                     return;
                 }
             };
             let now = now();
-            for (part, received) in parts.iter_mut().zip(&received).take(count) {
-                let data = &mut part[..received.len.min(BUFFER_BYTES)];
-                bytes += data.len();
-                self.deliver(
-                    now,
-                    Datagrams::new(
-                        port.addresses_of(received),
-                        received.ecn,
-                        data,
-                        received.segment_size,
-                    ),
-                );
+            for (buffer, received) in buffers.iter_mut().zip(&received).take(count) {
+                let Received {
+                    ecn,
+                    len,
+                    segment_size,
+                    ..
+                } = *received;
+                bytes += len;
+                let datagrams =
+                    buffer.datagrams(port.addresses_of(received), ecn, len, segment_size);
+                self.deliver(now, datagrams);
             }
         }
-        self.receive_buffer = buffer;
+        self.receive_buffers = buffers;
         self.busy = true;
     }
 
@@ -238,12 +245,12 @@ impl Driver {
             let Some(transmit) = transmit else {
                 let ending = self.settle(&connection, &mut state, has_turn);
                 drop(state);
-                self.wakers.drain(..).for_each(Waker::wake);
+                self.wake_tasks();
                 self.busy |= !full && (!has_turn || bytes >= BUFFER_BYTES);
                 return self.retire(&connection, ending);
             };
             drop(state);
-            self.wakers.drain(..).for_each(Waker::wake);
+            self.wake_tasks();
             (bytes, calls) = (bytes + transmit.len, calls + 1);
             if let Some(port) = find_port(&ports, transmit.addresses)
                 && !self.is_full(port)
@@ -259,6 +266,12 @@ impl Driver {
                 );
             }
         }
+    }
+
+    fn wake_tasks(&mut self) {
+        let mut wakers = self.wakers.drain(..);
+        wakers.by_ref().take(TURN_TASKS).for_each(Waker::wake);
+        self.postponed.extend(wakers);
     }
 
     fn is_full(&self, port: &Arc<Port>) -> bool {
@@ -423,7 +436,8 @@ impl Drop for Driver {
         }
         drop(endpoint);
         lock(&self.shared.agenda).connections.clear();
-        self.wakers.drain(..).for_each(Waker::wake);
+        let wakers = self.postponed.drain(..).chain(self.wakers.drain(..));
+        wakers.for_each(Waker::wake);
         self.shared.incoming.notify_waiters();
         self.shared.idle.notify_waiters();
     }
