@@ -8,6 +8,7 @@ use bytes::Bytes;
 use thiserror::Error;
 
 use crate::VarInt;
+use crate::wire::frame::Close;
 
 /// Why a connection ended, and which side ended it.
 #[derive(Debug, Clone, PartialEq, Error)]
@@ -34,6 +35,9 @@ pub enum ConnectionError {
     /// The peer fell silent.
     #[error("{0}")]
     TimedOut(Timeout),
+    /// A TCP connection could not be made, or was lost with none to take its place.
+    #[error("the TCP connection failed: {0}")]
+    Tcp(TcpFailure),
 }
 
 impl From<ConnectionError> for io::Error {
@@ -41,9 +45,56 @@ impl From<ConnectionError> for io::Error {
         let kind = match error {
             ConnectionError::TimedOut(_) => io::ErrorKind::TimedOut,
             ConnectionError::Reset => io::ErrorKind::ConnectionReset,
+            ConnectionError::Tcp(ref failure) => failure.0.kind(),
             _ => io::ErrorKind::ConnectionAborted,
         };
         Self::new(kind, error)
+    }
+}
+
+impl From<Close<'_>> for ConnectionError {
+    fn from(close: Close<'_>) -> Self {
+        let Some(frame_type) = close.frame_type else {
+            return Self::ApplicationClosed(ApplicationClose {
+                error_code: VarInt(close.code),
+                reason: Bytes::copy_from_slice(close.reason),
+            });
+        };
+        let text = String::from_utf8_lossy(close.reason).into_owned();
+        Self::ConnectionClosed(
+            TransportErrorCode(close.code)
+                .because(text)
+                .in_frame(frame_type),
+        )
+    }
+}
+
+/// What went wrong with a TCP connection.
+#[derive(Debug, Clone)]
+pub struct TcpFailure(Arc<io::Error>);
+
+impl TcpFailure {
+    /// What the socket reported, or what we found.
+    pub fn io_error(&self) -> &io::Error {
+        &self.0
+    }
+}
+
+impl From<io::Error> for TcpFailure {
+    fn from(error: io::Error) -> Self {
+        Self(error.into())
+    }
+}
+
+impl PartialEq for TcpFailure {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.kind() == other.0.kind()
+    }
+}
+
+impl fmt::Display for TcpFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 

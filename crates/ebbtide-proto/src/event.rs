@@ -49,4 +49,6 @@ pub enum Event {
     PathsAvailable,
     /// The server has sent a new list of its addresses.
     AddressesAnnounced,
+    /// A [TCPLS session](crate::tcpls::Session) has a notice, or the answer to an option or an echo.
+    Tcpls,
 }

@@ -9,6 +9,8 @@
 //! 3. After either, or after using [`Connection::streams`], call [`Endpoint::maintain`], send
 //!    what [`Connection::poll_transmit`] yields, and act on [`Connection::poll_event`].
 //! 4. Once [`Connection::is_drained`], call [`Endpoint::remove`].
+//!
+//! [`tcpls`] carries the same streams over TCP.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -26,6 +28,7 @@ mod recovery;
 pub mod scheduler;
 mod stats;
 mod stream;
+pub mod tcpls;
 mod version;
 mod wire;
 
@@ -35,8 +38,8 @@ pub use self::config::{ClientConfig, ConfigError, EndpointConfig, ServerConfig, 
 pub use self::crypto::aead::{Cipher, CryptoBackend};
 pub use self::crypto::tls::HandshakeInfo;
 pub use self::error::{
-    ApplicationClose, ConnectError, ConnectionError, ExportError, MigrateError, PathError, Timeout,
-    TransportError, TransportErrorCode,
+    ApplicationClose, ConnectError, ConnectionError, ExportError, MigrateError, PathError,
+    TcpFailure, Timeout, TransportError, TransportErrorCode,
 };
 pub use self::event::Event;
 pub use self::path::ecn::Ecn;
@@ -50,6 +53,7 @@ pub use self::quic::incoming::Incoming;
 pub use self::quic::io::{Datagrams, ReceiveBuffer, Reply, Transmit};
 pub use self::stats::{ConnectionStats, PathStats};
 pub use self::stream::{Dir, ReadError, StreamId, Streams, WriteError};
+pub use self::tcpls::Carrier;
 pub use self::version::{Side, Version};
 pub use self::wire::connection_id::ConnectionId;
 pub use self::wire::varint::{VarInt, VarIntBoundsExceeded};

@@ -1,5 +1,6 @@
 //! Every bound on what a peer can make us hold or do, each with its reason.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// The smallest datagram that every QUIC path carries (RFC 9000 §14).
@@ -118,3 +119,75 @@ pub(crate) const REMEMBERED_SERVERS: usize = 256;
 pub(crate) const TICKETS_PER_SERVER: usize = 8;
 /// The longest reason that we send with a close, so that it fits beside other packets.
 pub(crate) const CLOSE_REASON_BYTES: usize = 256;
+
+// TCPLS
+
+/// Handshake records that a client holds until their message is whole: TLS's largest, with room
+/// for records of a few bytes each.
+pub(crate) const HANDSHAKE_RECORD_BYTES: usize = 256 << 10;
+/// Bytes of 0-RTT records. It is what a rustls server skips once early data has been switched off.
+pub(crate) const EARLY_RECORD_BYTES: usize = 16 << 10;
+/// A handshake message after the handshake: as much as rustls takes during it.
+pub(crate) const TICKET_MESSAGE_BYTES: usize = 0xffff;
+/// The smallest record size, which holds the longest message and its fields.
+pub(crate) const MIN_RECORD_SIZE: usize = 1200;
+/// From this size on, a record is worth decrypting into a stream's buffer, and announcing.
+pub(crate) const LANDED_RECORD: usize = 512;
+/// Unacknowledged frames on one TCP connection: the default send buffer in the smallest records,
+/// twice over. A peer that acknowledges nothing cannot make the record longer.
+pub(crate) const SENT_FRAMES: usize = 1 << 17;
+/// How long an acknowledgement waits for other frames to go with.
+pub(crate) const RECORD_ACK_DELAY: Duration = Duration::from_millis(10);
+/// Stream bytes after which a sender asks to be acknowledged at once, so that it can free them.
+pub(crate) const ACK_REQUEST_BYTES: u64 = 2 << 20;
+/// What a TCP connection is given at a time: this long's worth, within [`BURST_BYTES`]. More could
+/// not change paths; less would cost system calls.
+pub(crate) const BURST_TIME: Duration = Duration::from_millis(4);
+pub(crate) const BURST_BYTES: RangeInclusive<usize> = 8 << 10..=256 << 10;
+/// Unsent bytes that the kernel may always hold, so that a late wake-up idles no slow path.
+pub(crate) const MIN_KERNEL_BACKLOG: usize = 32 << 10;
+/// How stale the kernel's figures may be while a connection sends.
+pub(crate) const MEASURE_INTERVAL: Duration = Duration::from_millis(10);
+
+/// The longest message. A program goes in parts of this size.
+pub(crate) const MESSAGE_BYTES: usize = 1024;
+/// How far a message may be ahead of the oldest that is missing.
+pub(crate) const MESSAGE_WINDOW: u64 = 128;
+/// Unacknowledged messages of ours beyond which a peer may cause no more. The application's own
+/// options stop at a quarter of it, and a program adds at most another quarter.
+pub(crate) const MESSAGE_BACKLOG: usize = 1024;
+/// The largest eBPF object; a congestion controller with its type information takes a tenth.
+pub(crate) const PROGRAM_BYTES: usize = 250 << 10;
+/// The longest name that Linux allows a congestion controller.
+pub(crate) const CONTROLLER_NAME_BYTES: usize = 15;
+/// Notices, and answers to options, that wait for the application; the newest are kept.
+pub(crate) const QUEUED_NOTICES: usize = 64;
+/// Join tokens that a server keeps fresh, and that a client keeps.
+pub(crate) const JOIN_TOKENS: usize = 32;
+/// Milliseconds by which two readings of one TCP timestamp clock may differ: the SYN's, and one
+/// after the handshake. Two connections' clocks are offset at random.
+pub(crate) const CLOCK_TOLERANCE: u32 = 120_000;
+
+/// The silence that loses a TCP connection by default: in a session with one path, and with more.
+pub(crate) const USER_TIMEOUTS: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(1)];
+/// The shortest user timeout, which bounds how often a peer can have us ping.
+pub(crate) const MIN_USER_TIMEOUT: Duration = Duration::from_millis(100);
+/// Times are capped at this, far beyond any use, so that sums of them cannot overflow.
+pub(crate) const MAX_TCPLS_TIME: Duration = Duration::from_secs(1 << 30);
+/// How long each step of a join may take. It outlasts two lost SYNs.
+pub(crate) const JOIN_TIMEOUT: Duration = Duration::from_secs(4);
+/// The least that a step may take on a path that has worked before.
+pub(crate) const MIN_REJOIN_TIME: Duration = Duration::from_millis(250);
+/// The pause after a failed join, which doubles up to a limit: the first while another path works,
+/// and the second while none does.
+pub(crate) const REDIAL_DELAY: Duration = Duration::from_millis(50);
+pub(crate) const REDIAL_DELAYS: [Duration; 2] =
+    [Duration::from_secs(2), Duration::from_millis(100)];
+/// Joins in a row that every path must have had refused before the session counts as forgotten.
+pub(crate) const JOIN_REFUSALS: u32 = 3;
+/// How long a session that has no idle timeout outlives its last TCP connection.
+pub(crate) const ORPHAN_TIME: Duration = Duration::from_secs(60);
+/// How long both paths of a migration carry data: enough for slow start, within [`OVERLAP_TIME`].
+pub(crate) const OVERLAP_ROUND_TRIPS: u32 = 10;
+pub(crate) const OVERLAP_TIME: RangeInclusive<Duration> =
+    Duration::from_millis(50)..=Duration::from_secs(2);

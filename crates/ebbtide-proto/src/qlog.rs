@@ -141,6 +141,7 @@ impl Qlog {
             ConnectionError::ConnectionClosed(_) => ("remote", "error"),
             ConnectionError::ApplicationClosed(_) => ("remote", "application"),
             ConnectionError::LocallyClosed => ("local", "application"),
+            ConnectionError::Tcp(_) => ("remote", "error"),
             ConnectionError::Reset => ("remote", "stateless_reset"),
             ConnectionError::TimedOut(timeout) if timeout.is_handshake() => {
                 ("local", "handshake_timeout")
@@ -161,12 +162,22 @@ impl Qlog {
     }
 
     fn event(&mut self, now: Instant, name: &str, data: fmt::Arguments<'_>) {
+        self.event_in(now, "quic", name, data);
+    }
+
+    pub(crate) fn event_in(
+        &mut self,
+        now: Instant,
+        schema: &str,
+        name: &str,
+        data: fmt::Arguments<'_>,
+    ) {
         let time = millis(now.saturating_duration_since(self.start));
         let tuple = self
             .tuple()
             .map_or(String::new(), |id| format!(r#""tuple":"{id}","#));
         self.record(format_args!(
-            r#"{{"time":{time},{tuple}"name":"quic:{name}","data":{{{data}}}}}"#
+            r#"{{"time":{time},{tuple}"name":"{schema}:{name}","data":{{{data}}}}}"#
         ));
     }
 
@@ -219,7 +230,7 @@ impl Display for Packet<'_> {
 }
 
 /// Writes a frame's type, and then its fields.
-fn write_frame(f: &mut Formatter<'_>, frame: &Frame<'_>) -> fmt::Result {
+pub(crate) fn write_frame(f: &mut Formatter<'_>, frame: &Frame<'_>) -> fmt::Result {
     let raw = |len: usize| format!(r#""raw":{{"payload_length":{len}}}"#);
     let hex = |data: [u8; 8]| format!(r#""data":"{:016x}""#, u64::from_be_bytes(data));
     let kind = |dir: Dir| {

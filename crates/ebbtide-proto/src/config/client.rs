@@ -4,8 +4,8 @@ use rustls::pki_types::ServerName;
 use rustls::{RootCertStore, quic};
 
 use super::{ConfigError, TransportConfig, provider};
-use crate::Version;
 use crate::crypto::resumption::SessionCache;
+use crate::{Carrier, Version};
 
 /// Settings for outgoing connections.
 ///
@@ -17,6 +17,7 @@ pub struct ClientConfig {
     pub(crate) versions: Vec<Version>,
     pub(crate) sessions: Arc<SessionCache>,
     pub(crate) resumption: bool,
+    pub(crate) carrier: Carrier,
 }
 
 impl ClientConfig {
@@ -34,6 +35,7 @@ impl ClientConfig {
             versions: Version::ALL.to_vec(),
             sessions: Arc::default(),
             resumption: true,
+            carrier: Carrier::Quic,
         })
     }
 
@@ -82,6 +84,21 @@ impl ClientConfig {
     pub fn transport_config(&mut self, config: Arc<TransportConfig>) -> &mut Self {
         self.transport = config;
         self
+    }
+
+    /// What to connect over; QUIC by default. [`Carrier::Tls`] offers only the protocols of
+    /// [`allow_plain_tls`](crate::tcpls::Config::allow_plain_tls).
+    ///
+    /// Without tokio, it is for the caller to make a [`Session`](crate::tcpls::Session) rather
+    /// than a [`Connection`](crate::Connection).
+    pub fn carrier(&mut self, carrier: Carrier) -> &mut Self {
+        self.carrier = carrier;
+        self
+    }
+
+    /// Whether the [`carrier`](Self::carrier) runs over TCP.
+    pub fn uses_tcp(&self) -> bool {
+        self.carrier != Carrier::Quic
     }
 
     /// The acceptable versions, most preferred first; by default VReverso, v1 and v2.

@@ -7,7 +7,7 @@ use crate::limits::{ACTIVE_CONNECTION_IDS, BASE_MTU, MAX_PATHS, MAX_UDP_PAYLOAD}
 use crate::recovery::received::MIN_ACK_DELAY;
 use crate::scheduler::{Policy, Scheduler};
 use crate::wire::params::Params;
-use crate::{ConnectionId, CryptoBackend, PathId, Side};
+use crate::{ConnectionId, CryptoBackend, PathId, Side, tcpls};
 
 type ControllerFactory = dyn Fn(&Start) -> Box<dyn Controller> + Send + Sync;
 type SchedulerFactory = dyn Fn() -> Box<dyn Scheduler> + Send + Sync;
@@ -44,6 +44,7 @@ pub struct TransportConfig {
     pub(crate) spin_bit: bool,
     pub(crate) grease: bool,
     pub(crate) relaxed_reverso: bool,
+    pub(crate) tcpls: tcpls::Config,
     pub(crate) qlog: Option<Arc<QlogFactory>>,
 }
 
@@ -74,6 +75,7 @@ impl Default for TransportConfig {
             spin_bit: true,
             grease: true,
             relaxed_reverso: true,
+            tcpls: tcpls::Config::default(),
             qlog: None,
         }
     }
@@ -247,6 +249,12 @@ impl TransportConfig {
     /// Whether to tell VReverso peers that we need none of quiceh's sender rules. On by default.
     pub fn relaxed_reverso(&mut self, enabled: bool) -> &mut Self {
         self.relaxed_reverso = enabled;
+        self
+    }
+
+    /// The settings that only connections over TCP have.
+    pub fn tcpls(&mut self, config: tcpls::Config) -> &mut Self {
+        self.tcpls = config;
         self
     }
 

@@ -4,6 +4,7 @@
 //! its own QUIC keys decrypt only in place, give five bytes of mask, and fix their version early.
 
 pub(crate) mod aead;
+pub(crate) mod channel;
 pub(crate) mod exporter;
 pub(crate) mod hello;
 pub(crate) mod key_update;

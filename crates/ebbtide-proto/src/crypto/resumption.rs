@@ -9,11 +9,22 @@ use rustls::pki_types::ServerName;
 use rustls::server::{ProducesTickets, StoresServerSessions};
 
 use crate::limits::{REMEMBERED_SERVERS, TICKETS_PER_SERVER};
+use crate::wire::params::Params;
 use crate::{Version, lock};
 
 pub(crate) struct Ticket {
     pub(crate) version: Version,
     pub(crate) alpn: Option<Vec<u8>>,
+    pub(crate) session: Tls13ClientSessionValue,
+}
+
+/// The protocol name and the server's limits that a TCPLS ticket allows 0-RTT under.
+pub(crate) type Terms = (Vec<u8>, Params);
+
+/// A ticket from a connection over TCP, which is of no use to QUIC.
+pub(crate) struct TcpTicket {
+    /// `None` after plain TLS.
+    pub(crate) terms: Option<Terms>,
     pub(crate) session: Tls13ClientSessionValue,
 }
 
@@ -25,6 +36,7 @@ struct Remembered {
     name: ServerName<'static>,
     group: Option<NamedGroup>,
     tickets: Vec<Ticket>,
+    tcp_tickets: Vec<TcpTicket>,
     tokens: Vec<(Version, Vec<u8>)>,
 }
 
@@ -50,6 +62,14 @@ impl SessionCache {
         })
     }
 
+    pub(crate) fn store_tcp_ticket(&self, name: &ServerName<'_>, ticket: TcpTicket) {
+        self.with(name, |server| push_bounded(&mut server.tcp_tickets, ticket));
+    }
+
+    pub(crate) fn take_tcp_ticket(&self, name: &ServerName<'_>) -> Option<TcpTicket> {
+        self.with(name, |server| server.tcp_tickets.pop())
+    }
+
     pub(crate) fn take_token(&self, name: &ServerName<'_>, version: Version) -> Option<Vec<u8>> {
         let token = self.with(name, |server| {
             take_last(&mut server.tokens, |t| t.0 == version)
@@ -70,6 +90,7 @@ impl SessionCache {
                 name: name.to_owned(),
                 group: None,
                 tickets: Vec::new(),
+                tcp_tickets: Vec::new(),
                 tokens: Vec::new(),
             });
         let result = action(&mut server);
@@ -102,9 +123,22 @@ fn take_last<T>(list: &mut Vec<T>, wanted: impl Fn(&T) -> bool) -> Option<T> {
 /// new ones until we label them.
 #[derive(Debug)]
 pub(super) struct TicketExchange {
-    pub(super) cache: Arc<SessionCache>,
-    pub(super) offered: Mutex<Option<Tls13ClientSessionValue>>,
+    cache: Arc<SessionCache>,
+    offered: Mutex<Option<Tls13ClientSessionValue>>,
     pub(super) received: Mutex<Option<Tls13ClientSessionValue>>,
+}
+
+impl TicketExchange {
+    pub(super) fn new(
+        cache: &Arc<SessionCache>,
+        offered: Option<Tls13ClientSessionValue>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            cache: cache.clone(),
+            offered: Mutex::new(offered),
+            received: Mutex::new(None),
+        })
+    }
 }
 
 impl ClientSessionStore for TicketExchange {
@@ -124,7 +158,7 @@ impl ClientSessionStore for TicketExchange {
         lock(&self.offered).take()
     }
 
-    // QUIC has no TLS 1.2.
+    // Neither QUIC nor TCPLS has TLS 1.2.
     fn set_tls12_session(&self, _: ServerName<'static>, _: Tls12ClientSessionValue) {}
 
     fn tls12_session(&self, _: &ServerName<'_>) -> Option<Tls12ClientSessionValue> {
@@ -137,21 +171,45 @@ impl ClientSessionStore for TicketExchange {
 /// Wraps a server's session store or ticketer, so that a ticket is good only where its label is
 /// the same. The label holds the version, and the limits that 0-RTT relies on.
 #[derive(Debug)]
-pub(super) struct Labelled<T: ?Sized> {
-    pub(super) inner: Arc<T>,
+struct Labelled<T: ?Sized> {
+    inner: Arc<T>,
     /// For the ticket that the client presents, which belongs to the version that it opened in.
-    pub(super) presented: Label,
+    presented: Label,
     /// For the tickets that we issue, which belong to the negotiated version.
-    pub(super) issued: Label,
+    issued: Label,
 }
 
-pub(super) type Label = [u8; 16];
+pub(crate) type Label = [u8; 16];
+
+pub(super) fn label_tickets(config: &mut rustls::ServerConfig, presented: Label, issued: Label) {
+    let inner = config.session_storage.clone();
+    config.session_storage = Arc::new(Labelled {
+        inner,
+        presented,
+        issued,
+    });
+    let inner = config.ticketer.clone();
+    config.ticketer = Arc::new(Labelled {
+        inner,
+        presented,
+        issued,
+    });
+}
 
 pub(super) fn label(version: Version, limits: [u64; 8]) -> Label {
+    label_of(version.number(), limits)
+}
+
+/// No QUIC version has the number 0.
+pub(crate) fn tcp_label(limits: [u64; 8]) -> Label {
+    label_of(0, limits)
+}
+
+fn label_of(version: u32, limits: [u64; 8]) -> Label {
     use aws_lc_rs::digest::{Context, SHA256};
 
     let mut hash = Context::new(&SHA256);
-    hash.update(&version.number().to_be_bytes());
+    hash.update(&version.to_be_bytes());
     hash.update(limits.map(u64::to_be_bytes).as_flattened());
     *hash
         .finish()

@@ -11,7 +11,7 @@ use super::aead::{Cipher, CryptoBackend};
 use super::exporter::Exporter;
 use super::key_update::OneRttKeys;
 use super::keys::{Keys, MAX_LABEL_LEN, Secret, Suite};
-use super::resumption::{Labelled, SessionCache, TicketExchange, label};
+use super::resumption::{SessionCache, TicketExchange, label, label_tickets};
 use crate::error::{Code, ExportError, TransportError};
 use crate::wire::header::Space;
 use crate::wire::params::Params;
@@ -71,11 +71,7 @@ impl Tls {
         params: &Params,
     ) -> Result<Self, rustls::Error> {
         let secrets = Secrets::new(&config.key_log);
-        let tickets = Arc::new(TicketExchange {
-            cache: cache.clone(),
-            offered: Mutex::new(ticket),
-            received: Mutex::new(None),
-        });
+        let tickets = TicketExchange::new(cache, ticket);
         let mut config = config.clone();
         config.key_log = secrets.clone();
         config.resumption = Resumption::store(tickets.clone());
@@ -100,16 +96,7 @@ impl Tls {
         let issued = label(negotiated, params.early_data_limits());
         let mut config = config.clone();
         config.key_log = secrets.clone();
-        config.session_storage = Arc::new(Labelled {
-            inner: config.session_storage,
-            presented,
-            issued,
-        });
-        config.ticketer = Arc::new(Labelled {
-            inner: config.ticketer,
-            presented,
-            issued,
-        });
+        label_tickets(&mut config, presented, issued);
         let mut session =
             quic::ServerConnection::new(config.into(), quic::Version::V1, params.to_bytes())?;
         if original != negotiated {
@@ -342,7 +329,7 @@ impl Session {
     }
 }
 
-fn cipher_of(suite: CipherSuite) -> Option<Cipher> {
+pub(super) fn cipher_of(suite: CipherSuite) -> Option<Cipher> {
     match suite {
         CipherSuite::TLS13_AES_128_GCM_SHA256 => Some(Cipher::Aes128),
         CipherSuite::TLS13_AES_256_GCM_SHA384 => Some(Cipher::Aes256),
@@ -361,26 +348,34 @@ const LABELS: [&str; 6] = [
     "EXPORTER_SECRET",
 ];
 const CLIENT_EARLY: usize = 0;
-const CLIENT_HANDSHAKE: usize = 1;
-const CLIENT_TRAFFIC: usize = 3;
-const EXPORTER: usize = 5;
+pub(super) const CLIENT_HANDSHAKE: usize = 1;
+pub(super) const CLIENT_TRAFFIC: usize = 3;
+pub(super) const EXPORTER: usize = 5;
 
 /// Catches one connection's secrets, and passes them on to the user's own key log.
-struct Secrets {
+pub(super) struct Secrets {
     caught: Mutex<[Option<Secret>; LABELS.len()]>,
     user: Arc<dyn KeyLog>,
 }
 
 impl Secrets {
-    fn new(user: &Arc<dyn KeyLog>) -> Arc<Self> {
+    pub(super) fn new(user: &Arc<dyn KeyLog>) -> Arc<Self> {
         Arc::new(Self {
             caught: Mutex::default(),
             user: user.clone(),
         })
     }
 
-    fn take(&self, index: usize) -> Option<Secret> {
+    pub(super) fn take(&self, index: usize) -> Option<Secret> {
         lock(&self.caught)[index].take()
+    }
+
+    pub(super) fn has(&self, index: usize) -> bool {
+        lock(&self.caught)[index].is_some()
+    }
+
+    pub(super) fn forget(&self) {
+        *lock(&self.caught) = Default::default();
     }
 }
 

@@ -46,6 +46,25 @@ impl DatagramQueue {
         self.queue.is_empty() || self.cost + len + DATAGRAM_OVERHEAD <= capacity
     }
 
+    /// Queues one of the application's datagrams, if the peer takes any of that `size`.
+    pub(crate) fn offer(
+        &mut self,
+        data: Bytes,
+        expiry: Option<Instant>,
+        when_full: WhenFull,
+        size: Option<usize>,
+        capacity: usize,
+    ) -> Result<(), SendDatagramError> {
+        if data.len() > size.ok_or(SendDatagramError::UnsupportedByPeer)? {
+            return Err(SendDatagramError::TooLarge);
+        }
+        if when_full == WhenFull::Block && !self.has_room(data.len(), capacity) {
+            return Err(SendDatagramError::Blocked);
+        }
+        self.push(data, expiry, capacity);
+        Ok(())
+    }
+
     /// Appends a datagram, at the expense of the oldest if need be.
     pub(crate) fn push(&mut self, data: Bytes, expiry: Option<Instant>, capacity: usize) {
         while !self.has_room(data.len(), capacity) {

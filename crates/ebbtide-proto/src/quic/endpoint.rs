@@ -48,7 +48,7 @@ pub enum Routed<'a> {
 #[derive(Debug)]
 pub struct Endpoint {
     config: EndpointConfig,
-    server: Option<Arc<ServerConfig>>,
+    pub(crate) server: Option<Arc<ServerConfig>>,
     /// The IDs that we issued, and those that clients first wrote to.
     ids: HashMap<ConnectionId, ConnectionHandle>,
     /// The entry of `ids` that was found last, which spares most batches the keyed hash.
@@ -61,7 +61,7 @@ pub struct Endpoint {
     waiting_bytes: usize,
     spent_tokens: (HashSet<Salt>, VecDeque<Salt>),
     last_reset: Option<Instant>,
-    pool: Arc<Pool>,
+    pub(crate) pool: Arc<Pool>,
     /// An instant, and the time since the Unix epoch at that instant.
     epoch: (Instant, Duration),
     rng: fastrand::Rng,
@@ -119,6 +119,12 @@ impl Endpoint {
     /// Replaces the settings for new incoming connections. `None` refuses them.
     pub fn set_server_config(&mut self, config: Option<ServerConfig>) {
         self.server = config.map(Arc::new);
+    }
+
+    /// A handle that no connection has, for a [session](crate::tcpls::Session) that is kept beside them.
+    pub fn reserve_handle(&mut self) -> ConnectionHandle {
+        self.next_handle += 1;
+        ConnectionHandle(self.next_handle - 1)
     }
 
     /// Starts a connection to the server at `addresses.remote`, whose certificate must be for

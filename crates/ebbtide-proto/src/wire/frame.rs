@@ -6,7 +6,7 @@ use super::cursor::{Encode, Reader, Sink};
 use super::multipath::PathFrame;
 use super::varint::VarInt;
 use crate::error::{Code, TransportError};
-use crate::limits::MAX_STREAM_COUNT;
+use crate::limits::{CLOSE_REASON_BYTES, MAX_STREAM_COUNT};
 use crate::stream::{Dir, StreamId};
 
 const STREAM: u64 = 0x08;
@@ -107,6 +107,16 @@ pub(crate) struct Close<'a> {
     /// The frame to blame for a transport error; `None` when the application closes.
     pub(crate) frame_type: Option<u64>,
     pub(crate) reason: &'a [u8],
+}
+
+impl Close<'_> {
+    /// As much of a reason as we send. Text is cut between characters.
+    pub(crate) fn bounded(reason: &[u8]) -> &[u8] {
+        &reason[..match std::str::from_utf8(reason) {
+            Ok(text) => text.floor_char_boundary(CLOSE_REASON_BYTES),
+            Err(_) => reason.len().min(CLOSE_REASON_BYTES),
+        }]
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -2,14 +2,11 @@
 
 use std::time::Instant;
 
-use bytes::Bytes;
-
 use super::Connection;
 use crate::error::{Code, TransportError};
-use crate::limits::CLOSE_REASON_BYTES;
 use crate::wire::frame::Close;
 use crate::wire::header::{PacketKind, Space};
-use crate::{ApplicationClose, ConnectionError, Event, Timeout, VarInt};
+use crate::{ConnectionError, Event, Timeout, VarInt};
 
 #[derive(Debug, Default)]
 pub(super) struct Lifecycle {
@@ -47,14 +44,10 @@ pub(super) struct Farewell {
 
 impl Farewell {
     fn new(code: u64, frame_type: Option<u64>, reason: &[u8]) -> Box<Self> {
-        let len = match std::str::from_utf8(reason) {
-            Ok(text) => text.floor_char_boundary(CLOSE_REASON_BYTES),
-            Err(_) => reason.len().min(CLOSE_REASON_BYTES),
-        };
         Box::new(Self {
             code,
             frame_type,
-            reason: reason[..len].to_vec(),
+            reason: Close::bounded(reason).to_vec(),
         })
     }
 
@@ -182,20 +175,7 @@ impl Connection {
     }
 
     pub(super) fn on_peer_close(&mut self, now: Instant, close: &Close<'_>) {
-        let reason = match close.frame_type {
-            None => ConnectionError::ApplicationClosed(ApplicationClose {
-                error_code: VarInt(close.code),
-                reason: Bytes::copy_from_slice(close.reason),
-            }),
-            Some(frame_type) => {
-                let text = String::from_utf8_lossy(close.reason).into_owned();
-                ConnectionError::ConnectionClosed(
-                    crate::TransportErrorCode(close.code)
-                        .because(text)
-                        .in_frame(frame_type),
-                )
-            }
-        };
+        let reason = (*close).into();
         self.end(
             now,
             State::Draining {

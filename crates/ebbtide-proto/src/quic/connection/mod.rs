@@ -201,20 +201,12 @@ impl Connection {
         when_full: WhenFull,
         expiry: Option<Instant>,
     ) -> Result<(), SendDatagramError> {
-        if data.len()
-            > self
-                .max_datagram_size()
-                .ok_or(SendDatagramError::UnsupportedByPeer)?
-        {
-            return Err(SendDatagramError::TooLarge);
-        }
-        let capacity = self.config.datagram_send_buffer;
-        if when_full == WhenFull::Block && !self.outgoing_datagrams.has_room(data.len(), capacity) {
-            self.pending.datagram_writer = true;
-            return Err(SendDatagramError::Blocked);
-        }
-        self.outgoing_datagrams.push(data, expiry, capacity);
-        Ok(())
+        let (size, capacity) = (self.max_datagram_size(), self.config.datagram_send_buffer);
+        let queued = self
+            .outgoing_datagrams
+            .offer(data, expiry, when_full, size, capacity);
+        self.pending.datagram_writer |= queued == Err(SendDatagramError::Blocked);
+        queued
     }
 
     /// Takes the oldest datagram that has arrived.
