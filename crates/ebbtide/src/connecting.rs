@@ -7,7 +7,8 @@ use std::task::{Context, Poll};
 
 use ebbtide_proto as proto;
 
-use crate::shared::{ConnectionShared, ConnectionState, Topic};
+use crate::shared::{ConnectionShared, ConnectionState, EndpointState, Topic};
+use crate::tcpls::Arrival;
 use crate::{Connection, ConnectionError, Endpoint, Side, now};
 
 /// A client's attempt to connect. Await it to accept it; dropping it refuses it.
@@ -15,40 +16,67 @@ use crate::{Connection, ConnectionError, Endpoint, Side, now};
 pub struct Incoming {
     endpoint: Endpoint,
     /// `None` only once it has been decided, which consumes `self`.
-    attempt: Option<Box<proto::Incoming>>,
+    attempt: Option<Attempt>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Attempt {
+    Quic(Box<proto::Incoming>),
+    Tcp(Box<Arrival>),
+}
+
+impl Attempt {
+    /// TCP goes first: its attempts cannot be forged, and so cannot starve the others as cheaply.
+    pub(crate) fn next(state: &mut EndpointState) -> Option<Self> {
+        let tcp = state.tcp.incoming.pop_front().map(Self::Tcp);
+        tcp.or_else(|| Some(Self::Quic(state.incoming.pop_front()?.into())))
+    }
 }
 
 impl Incoming {
-    pub(crate) fn new(endpoint: Endpoint, attempt: proto::Incoming) -> Self {
+    pub(crate) fn new(endpoint: Endpoint, attempt: Attempt) -> Self {
         Self {
             endpoint,
-            attempt: Some(Box::new(attempt)),
+            attempt: Some(attempt),
         }
     }
 
     /// The address that the client claims.
     pub fn remote_address(&self) -> SocketAddr {
-        self.attempt().remote_address()
+        match self.attempt() {
+            Attempt::Quic(quic) => quic.remote_address(),
+            Attempt::Tcp(tcp) => tcp.addresses.remote,
+        }
     }
 
     /// The address that the client wrote to, where the system tells.
     pub fn local_ip(&self) -> Option<IpAddr> {
-        Some(self.attempt().local_address().ip()).filter(|ip| !ip.is_unspecified())
+        let local = match self.attempt() {
+            Attempt::Quic(quic) => quic.local_address(),
+            Attempt::Tcp(tcp) => tcp.addresses.local,
+        };
+        Some(local.ip()).filter(|ip| !ip.is_unspecified())
     }
 
-    /// Whether a token shows that the client really receives at its address.
+    /// Whether a token, or TCP's handshake, shows that the client really receives at its address.
     pub fn remote_address_validated(&self) -> bool {
-        self.attempt().remote_address_validated()
+        match self.attempt() {
+            Attempt::Quic(quic) => quic.remote_address_validated(),
+            Attempt::Tcp(_) => true,
+        }
     }
 
     /// Whether [`retry`](Self::retry) would succeed.
     pub fn may_retry(&self) -> bool {
-        self.attempt().may_retry()
+        matches!(self.attempt(), Attempt::Quic(quic) if quic.may_retry())
     }
 
     /// Starts the handshake. Fails if the endpoint has been closed.
     pub fn accept(mut self) -> Result<Connecting, ConnectionError> {
-        let attempt = self.take();
+        let attempt = match self.take() {
+            Attempt::Quic(quic) => *quic,
+            Attempt::Tcp(tcp) => return tcp.accept(self.endpoint.shared()),
+        };
         self.endpoint.update(|state| {
             if state.closed {
                 let refusal = state.proto.refuse(attempt);
@@ -68,13 +96,13 @@ impl Incoming {
     /// Has the client prove its address first, at the cost of a round trip. It then comes back as
     /// a new, validated attempt.
     pub fn retry(mut self) -> Result<(), RetryError> {
-        let attempt = self.take();
-        let sent = self.endpoint.update(|state| {
-            state
-                .proto
-                .retry(now(), attempt)
-                .map(|reply| state.queue_reply(reply))
-        });
+        let sent = match self.take() {
+            Attempt::Quic(attempt) => self.endpoint.update(|state| {
+                let reply = state.proto.retry(now(), *attempt).map_err(Attempt::Quic);
+                reply.map(|reply| state.queue_reply(reply))
+            }),
+            tcp => Err(tcp),
+        };
         sent.map_err(|attempt| {
             self.attempt = Some(attempt);
             RetryError(self)
@@ -83,22 +111,24 @@ impl Incoming {
 
     /// Drops the attempt without an answer.
     pub fn ignore(mut self) {
-        let attempt = self.take();
-        self.endpoint.update(|state| state.proto.ignore(attempt));
+        match self.take() {
+            Attempt::Quic(attempt) => self.endpoint.update(|state| state.proto.ignore(*attempt)),
+            Attempt::Tcp(tcp) => tcp.ignore(),
+        }
     }
 
-    fn attempt(&self) -> &proto::Incoming {
+    fn attempt(&self) -> &Attempt {
         self.attempt.as_ref().expect("undecided")
     }
 
-    fn take(&mut self) -> proto::Incoming {
-        *self.attempt.take().expect("undecided")
+    fn take(&mut self) -> Attempt {
+        self.attempt.take().expect("undecided")
     }
 }
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        if let Some(attempt) = self.attempt.take() {
+        if let Some(Attempt::Quic(attempt)) = self.attempt.take() {
             self.endpoint.update(|state| {
                 let refusal = state.proto.refuse(*attempt);
                 state.queue_reply(refusal);
@@ -116,9 +146,9 @@ impl IntoFuture for Incoming {
     }
 }
 
-/// The client has been sent a Retry already, and would ignore another.
+/// The client has been sent a Retry already and would ignore another, or it came over TCP.
 #[derive(Debug, thiserror::Error)]
-#[error("the client has already been sent a Retry")]
+#[error("the client cannot be sent a Retry")]
 pub struct RetryError(Incoming);
 
 impl RetryError {

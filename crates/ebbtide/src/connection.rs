@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use ebbtide_proto::{self as proto, WhenFull};
 
+use crate::carrier::Core;
 use crate::rustls::pki_types::CertificateDer;
 use crate::shared::{ConnectionShared, ConnectionState, Topic};
 use crate::{
@@ -20,7 +21,7 @@ const LINGER: Duration = Duration::from_secs(60);
 /// Stands in for a time too long to add to the clock.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 
-/// A QUIC connection.
+/// A connection, over QUIC or [TCPLS](crate::tcpls).
 ///
 /// Clones share the same connection. When the last clone and the last stream are dropped, it
 /// delivers the streams that were finished, for up to a minute, and closes with code 0.
@@ -210,17 +211,20 @@ impl Connection {
 
     /// Moves a client's connection to another socket, once the peer has answered there. If another
     /// move is under way, this waits for it first. With multipath, the old path carries on until
-    /// the new one is up to speed.
+    /// the new one is up to speed. Over TCP, only the socket's IP address is used.
     ///
     /// If this is cancelled, a move that has begun still goes ahead.
     pub async fn migrate(&self, socket: std::net::UdpSocket) -> Result<(), MigrateError> {
         migration::migrate(self.shared(), socket).await
     }
 
-    /// Switches both directions to new connection IDs.
+    /// Switches both directions to new connection IDs. TCP has none.
     pub fn rotate_connection_ids(&self) {
-        self.shared()
-            .update(|state| state.proto.rotate_connection_ids());
+        self.shared().update(|state| {
+            if let Core::Quic(quic) = &mut state.proto {
+                quic.rotate_connection_ids();
+            }
+        });
     }
 
     /// Updates the keys as soon as the protocol allows. They are also updated as they wear.
@@ -265,9 +269,12 @@ impl Connection {
         self.shared().lock().proto.side()
     }
 
-    /// The QUIC version in use.
+    /// The QUIC version in use. Over TCP, where streams are numbered as in v1, it is v1.
     pub fn version(&self) -> Version {
-        self.shared().lock().proto.version()
+        match &self.shared().lock().proto {
+            Core::Quic(quic) => quic.version(),
+            Core::Tcp(_) => Version::V1,
+        }
     }
 
     /// The peer's current address.

@@ -175,7 +175,7 @@ impl Driver {
                     };
                     drop(endpoint);
                     let mut state = connection.lock();
-                    state.proto.receive(now, run);
+                    state.proto.quic().receive(now, run);
                     if !std::mem::replace(&mut state.on_agenda, true) {
                         self.agenda.push(connection.clone());
                     }
@@ -199,7 +199,7 @@ impl Driver {
             };
             let mut state = connection.lock();
             state.timer = None;
-            state.proto.handle_timeout(now);
+            state.proto.quic().handle_timeout(now);
             if !std::mem::replace(&mut state.on_agenda, true) {
                 self.agenda.push(connection.clone());
             }
@@ -224,7 +224,7 @@ impl Driver {
             let mut endpoint = lock(&self.shared.state);
             endpoint
                 .proto
-                .maintain(now(), connection.handle, &mut connection.lock().proto);
+                .maintain(now(), connection.handle, connection.lock().proto.quic());
             endpoint.ports.clone()
         };
         let (mut bytes, mut calls) = (0, 0);
@@ -238,6 +238,7 @@ impl Driver {
                 .then(|| {
                     state
                         .proto
+                        .quic()
                         .poll_transmit(now(), &mut self.send_buffer, segments)
                 })
                 .flatten();
@@ -297,14 +298,14 @@ impl Driver {
         state: &mut ConnectionState,
         sent_all: bool,
     ) -> Ending {
-        let drained = state.proto.is_drained();
+        let drained = state.proto.quic().is_drained();
         state.on_agenda = !sent_all && !drained;
         if state.on_agenda {
             self.agenda.push(connection.clone());
         }
         // A later deadline waits until the earlier one fires, since most move with every packet.
         // While the socket is full nothing can be sent, so deadlines to send would only spin.
-        let deadline = state.proto.poll_timeout().map(|at| {
+        let deadline = state.proto.quic().poll_timeout().map(|at| {
             if !sent_all && !self.stalled.is_empty() {
                 at.max(now() + STALL_TICK)
             } else {
@@ -368,14 +369,15 @@ impl Driver {
                 .connection
                 .lock()
                 .proto
+                .quic()
                 .on_too_large(now(), &send.transmit),
             Poll::Ready(Sent::Failed(error)) => {
                 tracing::debug!(%error, remote = %addresses.remote, "send failed");
                 let mut state = send.connection.lock();
                 if is_unreachable(&error) {
-                    state.proto.on_unreachable(now(), &send.transmit);
+                    state.proto.quic().on_unreachable(now(), &send.transmit);
                 }
-                state.proto.on_send_error(error);
+                state.proto.quic().on_send_error(error);
             }
             Poll::Pending => {
                 send.left = rest.to_vec();

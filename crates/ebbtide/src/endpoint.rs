@@ -10,10 +10,12 @@ use ebbtide_proto::{self as proto, Addresses};
 use tokio::sync::Notify;
 use tokio::task::coop::cooperative;
 
+use crate::connecting::Attempt;
 use crate::driver::Driver;
 use crate::path::Source;
 use crate::shared::{EndpointShared, EndpointState};
 use crate::socket::{self, Port, Socket, UdpSocket, canonical};
+use crate::tcpls::{self, Sessions};
 use crate::{
     ClientConfig, ConnectError, Connecting, EndpointConfig, Incoming, PathOptions, ServerConfig,
     VarInt, lock, now,
@@ -22,7 +24,8 @@ use crate::{
 /// One or more UDP sockets and the connections over them, as a client, a server or both.
 ///
 /// Clones share the same endpoint. One tokio task drives it, until every clone has been dropped
-/// and every connection has ended; so an endpoint uses one core at most.
+/// and every connection has ended; so its QUIC uses one core at most. Each connection
+/// over [TCP](crate::tcpls) has a task of its own.
 #[derive(Clone)]
 pub struct Endpoint(Arc<Handle>);
 
@@ -69,6 +72,7 @@ impl Endpoint {
             previous_port: None,
             incoming: VecDeque::new(),
             replies: VecDeque::new(),
+            tcp: Sessions::new(runtime.clone()),
             client_config: None,
             closed: false,
             orphaned: false,
@@ -115,7 +119,7 @@ impl Endpoint {
                     let Addresses { local, remote } = connection.proto.addresses();
                     let displaced = closing.iter().chain([&old]).any(|port| port.is_at(local));
                     if displaced && port.reach(remote).is_some() {
-                        connection.proto.rebind(now(), port.local());
+                        connection.proto.quic().rebind(now(), port.local());
                     }
                 });
             }
@@ -161,13 +165,16 @@ impl Endpoint {
         )
     }
 
-    /// Starts a connection with the given settings.
+    /// Starts a connection with the given settings, over their [carrier](ClientConfig::carrier).
     pub fn connect_with(
         &self,
         config: ClientConfig,
         address: SocketAddr,
         server_name: &str,
     ) -> Result<Connecting, ConnectError> {
+        if config.uses_tcp() {
+            return self.connect_tcp(config, &[address], server_name);
+        }
         let (mut state, remote) = (self.lock_open()?, canonical(address));
         let local = state.address_towards(remote);
         let source = Source::Shared(local.ok_or(ConnectError::InvalidRemoteAddress(address))?);
@@ -184,6 +191,9 @@ impl Endpoint {
         address: SocketAddr,
         server_name: &str,
     ) -> Result<Connecting, ConnectError> {
+        if config.uses_tcp() {
+            return tcpls::connect(self.shared(), config, path, &[address], server_name);
+        }
         let (mut state, remote) = (self.lock_open()?, canonical(address));
         let source = Source::find(&state, path, remote)
             .map_err(|_| ConnectError::InvalidRemoteAddress(address))?;
@@ -212,7 +222,7 @@ impl Endpoint {
     ///
     /// Cancel safe: no attempt is lost.
     pub async fn accept(&self) -> Option<Incoming> {
-        let attempt = |state: &mut EndpointState| match state.incoming.pop_front() {
+        let attempt = |state: &mut EndpointState| match Attempt::next(state) {
             None if !state.closed => None,
             attempt => Some(attempt),
         };
@@ -225,7 +235,7 @@ impl Endpoint {
         self.update(|state| {
             state.closed = true;
             state.stop_accepting();
-            for connection in state.connections.values() {
+            for connection in state.connections.values().chain(state.tcp.live.values()) {
                 connection.update(|connection| connection.proto.close(now(), code, reason));
             }
         });
@@ -237,13 +247,16 @@ impl Endpoint {
     ///
     /// Cancel safe.
     pub async fn wait_idle(&self) {
-        let idle = |state: &mut EndpointState| (state.open_connections == 0).then_some(());
+        let idle = |state: &mut EndpointState| {
+            (state.open_connections + state.tcp.open == 0).then_some(())
+        };
         self.wait_for(&self.shared().idle, idle).await;
     }
 
     /// How many connections are being set up, are open, or have yet to send their close.
     pub fn open_connections(&self) -> usize {
-        self.lock().open_connections
+        let state = self.lock();
+        state.open_connections + state.tcp.open
     }
 
     pub(crate) fn shared(&self) -> &Arc<EndpointShared> {

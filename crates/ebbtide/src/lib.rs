@@ -4,6 +4,7 @@
 //! An [`Endpoint`] owns UDP sockets and makes [`Connection`]s, which carry [`SendStream`]s,
 //! [`RecvStream`]s and datagrams. The API is shaped like quinn's, with one difference to know
 //! first: **dropping an unfinished [`SendStream`] resets it**, so that cut-off data never looks whole.
+//! Where UDP does not get through, [`tcpls`] carries the same connections over TCP.
 //!
 //! ```
 //! use ebbtide::{ClientConfig, Endpoint, ServerConfig, rustls};
@@ -32,6 +33,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+mod carrier;
 mod connecting;
 mod connection;
 mod driver;
@@ -43,13 +45,14 @@ mod recv_stream;
 mod send_stream;
 mod shared;
 pub mod socket;
+pub mod tcpls;
 
 pub use ebbtide_proto::{
-    ApplicationClose, Cipher, ClientConfig, ConfigError, ConnectError, ConnectionError,
+    ApplicationClose, Carrier, Cipher, ClientConfig, ConfigError, ConnectError, ConnectionError,
     ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,
     ExportError, HandshakeInfo, PathClosure, PathHealth, PathId, PathStats, PathStatus,
-    ServerConfig, Side, StreamId, Timeout, TransportConfig, TransportError, TransportErrorCode,
-    VarInt, VarIntBoundsExceeded, Version, congestion, rustls, scheduler,
+    ServerConfig, Side, StreamId, TcpFailure, Timeout, TransportConfig, TransportError,
+    TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, rustls, scheduler,
 };
 
 pub use self::connecting::{Connecting, Incoming, RetryError};

@@ -8,7 +8,7 @@ use ebbtide_proto as proto;
 
 use crate::shared::{ConnectionShared, ConnectionState, Topic};
 use crate::socket::{Port, UdpSocket};
-use crate::{MigrateError, lock, now};
+use crate::{MigrateError, PathOptions, lock, now, tcpls};
 
 /// How things stood when a move began.
 struct Start {
@@ -20,6 +20,18 @@ pub(crate) async fn migrate(
     connection: &Arc<ConnectionShared>,
     socket: std::net::UdpSocket,
 ) -> Result<(), MigrateError> {
+    if connection.lock().proto.is_tcp() {
+        let local = socket
+            .local_addr()
+            .map_err(|error| MigrateError::Socket(error.into()))?;
+        let anywhere = PathOptions::new();
+        let to = if local.ip().is_unspecified() {
+            anywhere
+        } else {
+            anywhere.local(local)
+        };
+        return tcpls::migrate(connection, &to).await.map(drop);
+    }
     let port = UdpSocket::new(socket)
         .and_then(|socket| Port::new(socket, Some(connection.handle)))
         .map_err(|error| MigrateError::Socket(error.into()))?;
@@ -70,7 +82,7 @@ fn try_start(
     let current = state.proto.addresses();
     port.reach(current.remote)
         .ok_or(MigrateError::Unreachable)?;
-    match state.proto.migrate(now(), port.local()) {
+    match state.proto.quic().migrate(now(), port.local()) {
         Ok(()) => {}
         Err(proto::MigrateError::NotReady) => return Ok(None),
         Err(_) => return Err(MigrateError::NotAllowed),

@@ -15,8 +15,10 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 use tokio::task::coop::cooperative;
 
+use crate::carrier::Core;
 use crate::path::{self, Listeners};
 use crate::socket::Port;
+use crate::tcpls::Sessions;
 use crate::{ClientConfig, ConnectionError, StreamId, VarInt, lock};
 
 /// Stateless replies that may wait for a socket. More are dropped, as the network might have.
@@ -41,6 +43,7 @@ pub(crate) struct EndpointState {
     pub(crate) previous_port: Option<SocketAddr>,
     pub(crate) incoming: VecDeque<proto::Incoming>,
     pub(crate) replies: VecDeque<Reply>,
+    pub(crate) tcp: Sessions,
     pub(crate) client_config: Option<ClientConfig>,
     pub(crate) closed: bool,
     /// Whether every `Endpoint` handle has been dropped.
@@ -76,23 +79,7 @@ impl EndpointShared {
         state: &mut EndpointState,
         (handle, proto): (ConnectionHandle, proto::Connection),
     ) -> Arc<ConnectionShared> {
-        let connection = Arc::new(ConnectionShared {
-            handle,
-            endpoint: self.clone(),
-            state: Mutex::new(ConnectionState {
-                proto,
-                readers: FxHashMap::default(),
-                writers: FxHashMap::default(),
-                connecting: None,
-                migration_failures: 0,
-                path_listeners: Listeners::default(),
-                owns_sockets: false,
-                on_agenda: true,
-                timer: None,
-                counted_open: true,
-            }),
-            topics: Default::default(),
-        });
+        let connection = ConnectionShared::new(handle, self.clone(), Core::Quic(proto));
         state.connections.insert(handle, connection.clone());
         state.open_connections += 1;
         self.wake_driver(Some(connection.clone()));
@@ -110,6 +97,7 @@ impl EndpointState {
     /// Refuses the waiting attempts, and all later ones.
     pub(crate) fn stop_accepting(&mut self) {
         self.proto.set_server_config(None);
+        self.tcp.wind_down();
         while let Some(incoming) = self.incoming.pop_front() {
             let refusal = self.proto.refuse(incoming);
             self.queue_reply(refusal);
@@ -161,7 +149,7 @@ impl Topic {
 }
 
 pub(crate) struct ConnectionState {
-    pub(crate) proto: proto::Connection,
+    pub(crate) proto: Core,
     pub(crate) readers: FxHashMap<StreamId, Waker>,
     /// An entry lasts until its `SendStream` is dropped.
     pub(crate) writers: FxHashMap<StreamId, Writer>,
@@ -192,6 +180,30 @@ impl ConnectionState {
 }
 
 impl ConnectionShared {
+    pub(crate) fn new(
+        handle: ConnectionHandle,
+        endpoint: Arc<EndpointShared>,
+        proto: Core,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            handle,
+            endpoint,
+            state: Mutex::new(ConnectionState {
+                proto,
+                readers: FxHashMap::default(),
+                writers: FxHashMap::default(),
+                connecting: None,
+                migration_failures: 0,
+                path_listeners: Listeners::default(),
+                owns_sockets: false,
+                on_agenda: true,
+                timer: None,
+                counted_open: true,
+            }),
+            topics: Default::default(),
+        })
+    }
+
     pub(crate) fn lock(&self) -> MutexGuard<'_, ConnectionState> {
         lock(&self.state)
     }
@@ -226,7 +238,12 @@ impl ConnectionShared {
     }
 
     fn schedule(self: &Arc<Self>, mut state: MutexGuard<'_, ConnectionState>) {
-        if !state.proto.is_drained() && !std::mem::replace(&mut state.on_agenda, true) {
+        if let Core::Tcp(tcp) = &mut state.proto {
+            let driver = tcp.driver.take();
+            drop(state);
+            driver.into_iter().for_each(Waker::wake);
+        } else if !state.proto.quic().is_drained() && !std::mem::replace(&mut state.on_agenda, true)
+        {
             drop(state);
             self.endpoint.wake_driver(Some(self.clone()));
         }

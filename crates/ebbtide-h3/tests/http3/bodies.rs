@@ -11,7 +11,7 @@ use crate::{
 
 #[test]
 fn bodies_and_trailers_stream_both_ways_at_once() {
-    run(async {
+    run_on_each_carrier(async || {
         let client = Net::serving(echo()).connect().await;
         let (feed, body) = Feed::new();
         let mut echoed = client
@@ -32,7 +32,7 @@ fn bodies_and_trailers_stream_both_ways_at_once() {
 
 #[test]
 fn a_body_far_beyond_the_windows_comes_back_exactly() {
-    run(async {
+    run_on_each_carrier(async || {
         let client = Net::serving(echo()).connect().await;
         let sent = noise(1, 40 << 20);
         let response = client
@@ -45,7 +45,7 @@ fn a_body_far_beyond_the_windows_comes_back_exactly() {
 
 #[test]
 fn chunks_are_slices_of_the_buffer_that_the_transport_filled() {
-    run(async {
+    run_on_each_carrier(async || {
         let (peer, client) = Raw::server(Default::default()).await;
         let response = start_get(&client, "/");
         let frames = [
@@ -68,7 +68,7 @@ fn chunks_are_slices_of_the_buffer_that_the_transport_filled() {
 
 #[test]
 fn a_response_that_fails_half_way_never_looks_complete() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let client = Net::serving(app).connect().await;
         let endings: [(_, fn(Feed)); 4] = [
@@ -104,7 +104,7 @@ fn a_response_that_fails_half_way_never_looks_complete() {
 
 #[test]
 fn an_upload_that_fails_half_way_is_an_error_at_both_ends() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let client = Net::serving(app).connect().await;
         let (feed, body) = Feed::new();
@@ -128,7 +128,7 @@ fn an_upload_that_fails_half_way_is_an_error_at_both_ends() {
 
 #[test]
 fn a_lost_connection_is_an_error_in_the_body() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::serving(echo());
         let (feed, body) = Feed::new();
         let response = net
@@ -149,7 +149,7 @@ fn a_lost_connection_is_an_error_in_the_body() {
 
 #[test]
 fn dropping_a_response_cancels_both_directions() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let client = Net::serving(app).connect().await;
         let ((upload_feed, upload), (download_feed, download)) = (Feed::new(), Feed::new());
@@ -169,7 +169,7 @@ fn dropping_a_response_cancels_both_directions() {
 
 #[test]
 fn a_response_survives_the_server_refusing_the_upload() {
-    run(async {
+    run_on_each_carrier(async || {
         let app = hello().fallback(async || (StatusCode::PAYLOAD_TOO_LARGE, "too large"));
         let client = Net::serving(app).connect().await;
         let (feed, body) = Feed::new();
@@ -182,7 +182,7 @@ fn a_response_survives_the_server_refusing_the_upload() {
 
 #[test]
 fn an_upload_outlives_a_complete_response_and_the_client() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let client = Net::serving(app).connect().await;
         let (feed, body) = Feed::new();
@@ -200,7 +200,7 @@ fn an_upload_outlives_a_complete_response_and_the_client() {
 
 #[test]
 fn collecting_stops_at_the_limit() {
-    run(async {
+    run_on_each_carrier(async || {
         let client = Net::serving(echo()).connect().await;
         for (limit, fits) in [(4, false), (5, true)] {
             let (feed, undeclared) = Feed::new();

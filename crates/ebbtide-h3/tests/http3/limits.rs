@@ -15,7 +15,7 @@ fn endless_headers() -> Vec<u8> {
 
 #[test]
 fn a_long_header_section_is_refused_on_its_declared_length() {
-    run(async {
+    run_on_each_carrier(async || {
         let peer = Raw::client(&Net::serving(hello())).await;
         let mut stream = peer.open(&endless_headers()).await;
         assert_eq!(stream.status().await, 431);
@@ -32,7 +32,7 @@ fn a_long_header_section_is_refused_on_its_declared_length() {
 
 #[test]
 fn a_short_section_that_decodes_to_megabytes_is_refused() {
-    run(async {
+    run_on_each_carrier(async || {
         let mut peer = Raw::client(&Net::serving(hello())).await;
         // A table of 4096 bytes, holding `x` with a value of 3967.
         peer.uni(
@@ -63,7 +63,7 @@ fn a_short_section_that_decodes_to_megabytes_is_refused() {
 
 #[test]
 fn long_trailers_are_refused_on_their_declared_length() {
-    run(async {
+    run_on_each_carrier(async || {
         let peer = Raw::client(&Net::serving(echo())).await;
         let mut stream = peer
             .open(&[raw::head("POST", "/echo", &[]), endless_headers()].concat())
@@ -74,7 +74,7 @@ fn long_trailers_are_refused_on_their_declared_length() {
 
 #[test]
 fn a_client_limits_responses_too() {
-    run(async {
+    run_on_each_carrier(async || {
         let (peer, client) = Raw::server(config(|c| c.max_field_section_size(100))).await;
         let dense = raw::frame(raw::HEADERS, &[0, 0, 0xd9, 0xe0, 0xe0]);
         let hints = raw::headers(&[(":status", "103")]).repeat(100);
@@ -93,7 +93,7 @@ fn a_client_limits_responses_too() {
 
 #[test]
 fn a_client_sends_large_fields_up_to_the_limit_of_the_server() {
-    run(async {
+    run_on_each_carrier(async || {
         let client = Net::serving(hello()).connect().await;
         fetch(&client, "/").await.unwrap();
         let send = async |len| {
@@ -110,7 +110,7 @@ fn a_client_sends_large_fields_up_to_the_limit_of_the_server() {
 
 #[test]
 fn a_request_that_never_arrives_is_rejected() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::new();
         net.serve(
             config(|c| c.header_timeout(Duration::from_millis(20))),
@@ -124,7 +124,7 @@ fn a_request_that_never_arrives_is_rejected() {
 
 #[test]
 fn a_peer_that_never_reads_its_feedback_is_cut_off() {
-    run(async {
+    run_on_each_carrier(async || {
         let (server, mut client) = quic_configs();
         // The server can open its control and encoder streams, but not its decoder stream.
         client.transport_config(Arc::new(

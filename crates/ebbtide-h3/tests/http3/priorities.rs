@@ -82,7 +82,7 @@ async fn second_wins(
 
 #[test]
 fn the_more_urgent_response_ends_first() {
-    run(async {
+    run_on_each_carrier(async || {
         for signal in [Signal::Request, Signal::Response, Signal::Update] {
             for (urgency, wins) in [(0, true), (7, false)] {
                 let (net, mut calls) = wide_open();
@@ -101,7 +101,7 @@ fn the_more_urgent_response_ends_first() {
 
 #[test]
 fn an_update_that_overtakes_its_request_overrides_the_header() {
-    run(async {
+    run_on_each_carrier(async || {
         let (net, mut calls) = wide_open();
         let mut peer = Raw::client(&net).await;
         let mut barrier = peer.request(&raw::head("GET", "/", &[])).await;

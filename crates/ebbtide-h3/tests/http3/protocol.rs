@@ -17,7 +17,7 @@ fn greased(frames: &[Vec<u8>], filler: &[u8]) -> Vec<u8> {
 
 #[test]
 fn a_server_skips_unknown_frames_and_streams() {
-    run(async {
+    run_on_each_carrier(async || {
         let mut peer = Raw::client(&Net::serving(echo())).await;
         peer.uni(&raw::varint(RESERVED)).await;
         peer.quic.open_uni().await.unwrap().finish().unwrap();
@@ -50,7 +50,7 @@ fn a_server_skips_unknown_frames_and_streams() {
 
 #[test]
 fn a_client_skips_unknown_frames_and_interim_responses() {
-    run(async {
+    run_on_each_carrier(async || {
         let (peer, client) = Raw::server(Config::default()).await;
         let frames = [
             headers(&[(":status", "103")]),
@@ -73,7 +73,7 @@ fn a_client_skips_unknown_frames_and_interim_responses() {
 
 #[test]
 fn greasing_spares_requests_and_can_be_turned_off() {
-    run(async {
+    run_on_each_carrier(async || {
         let is_reserved = |id: u64| id >= 0x21 && (id - 0x21).is_multiple_of(0x1f);
         for grease in [true, false] {
             let (mut peer, client) = Raw::server(config(|c| c.grease(grease))).await;
@@ -112,7 +112,7 @@ fn greasing_spares_requests_and_can_be_turned_off() {
 
 #[test]
 fn a_malformed_request_resets_only_its_stream() {
-    run(async {
+    run_on_each_carrier(async || {
         let peer = Raw::client(&Net::serving(echo())).await;
         let post = |length| head("POST", "/echo", &[("content-length", length)]);
         for (frames, code) in [
@@ -151,7 +151,7 @@ fn a_malformed_request_resets_only_its_stream() {
 
 #[test]
 fn a_bad_response_is_never_accepted() {
-    run(async {
+    run_on_each_carrier(async || {
         let ok = |length| headers(&[(":status", "200"), ("content-length", length)]);
         for (frames, code) in [
             (vec![], Code::MESSAGE_ERROR),
@@ -183,7 +183,7 @@ fn a_bad_response_is_never_accepted() {
 
 #[test]
 fn bad_framing_on_a_request_closes_the_connection() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::serving(echo());
         let (post, trailers) = (head("POST", "/echo", &[]), headers(&[("a", "b")]));
         for (frames, code) in [
@@ -220,7 +220,7 @@ fn bad_framing_on_a_request_closes_the_connection() {
 
 #[test]
 fn a_bad_unidirectional_stream_closes_the_connection() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::serving(hello());
         let settings = |payload: &[u8]| vec![[vec![0], frame(SETTINGS, payload)].concat()];
         let control = |frames: &[Vec<u8>]| vec![[vec![0, 4, 0], frames.concat()].concat()];
@@ -266,7 +266,7 @@ fn a_bad_unidirectional_stream_closes_the_connection() {
 
 #[test]
 fn closing_a_critical_stream_from_either_end_closes_the_connection() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::serving(hello());
         for (position, stream_type) in [0, 2, 3].into_iter().enumerate() {
             let mut peer = Raw::silent(net.connect_quic().await);
@@ -290,7 +290,7 @@ fn closing_a_critical_stream_from_either_end_closes_the_connection() {
 
 #[test]
 fn a_client_refuses_what_only_clients_may_send() {
-    run(async {
+    run_on_each_carrier(async || {
         for (bytes, code) in [
             (frame(0x0d, &[0]), Code::FRAME_UNEXPECTED),
             (frame(PRIORITY_UPDATE, &[4]), Code::FRAME_UNEXPECTED),
@@ -313,7 +313,7 @@ fn a_client_refuses_what_only_clients_may_send() {
 
 #[test]
 fn a_response_waits_for_its_table_entry_but_not_past_the_close() {
-    run(async {
+    run_on_each_carrier(async || {
         for arrives in [true, false] {
             let (mut peer, client) = Raw::server(Config::default()).await;
             let blocked = start_get(&client, "/");

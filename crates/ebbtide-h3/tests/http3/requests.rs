@@ -50,7 +50,7 @@ fn an_axum_app_is_served_over_every_version() {
 
 #[test]
 fn bodiless_responses_keep_their_length_and_send_no_content() {
-    run(async {
+    run_on_each_carrier(async || {
         let net =
             Net::serving(hello().route("/same", get(async || (StatusCode::NOT_MODIFIED, "stale"))));
         let client = net.connect().await;
@@ -66,7 +66,7 @@ fn bodiless_responses_keep_their_length_and_send_no_content() {
 
 #[test]
 fn handlers_see_the_address_and_certificate_of_the_client() {
-    run(async {
+    run_on_each_carrier(async || {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let verifier =
             rustls::server::WebPkiClientVerifier::builder_with_provider(roots(), provider.clone());
@@ -87,11 +87,12 @@ fn handlers_see_the_address_and_certificate_of_the_client() {
         let (app, mut calls) = manual();
         net.serve(Config::default(), app);
 
-        let _response = start_get(&net.connect().await, "/who?am=i");
+        let client = net.connect().await;
+        let _response = start_get(&client, "/who?am=i");
         let (request, _reply) = calls.next().await;
         assert_eq!(request.uri(), "https://localhost/who?am=i");
         let peer = request.extensions().get::<Peer>().unwrap();
-        assert_eq!(peer.remote_address(), net.client.local_addr().unwrap());
+        assert_eq!(peer.remote_address(), client.connection().paths()[0].local);
         assert_eq!(
             peer.certificates().unwrap(),
             std::slice::from_ref(&IDENTITY.0)
@@ -125,7 +126,7 @@ async fn fetch_tagged(client: &ClientConnection, count: usize) {
 
 #[test]
 fn the_dynamic_table_is_used_in_both_directions_unless_either_end_declines() {
-    run(async {
+    run_on_each_carrier(async || {
         for (server_capacity, client_capacity) in [(4096, 4096), (0, 4096), (4096, 0)] {
             let net = Net::new();
             net.serve(
@@ -175,7 +176,7 @@ async fn thousands_of_requests_queue_for_a_few_streams() {
 
 #[test]
 fn the_pool_shares_one_connection_and_replaces_it_when_it_closes() {
-    run(async {
+    run_on_each_carrier(async || {
         let count = async |Extension(peer): Extension<Peer>| peer.stats().requests.to_string();
         let net = Net::serving(Router::new().route("/", get(count)));
         let (pool, uri) = (net.pool(), net.uri("/"));
@@ -193,7 +194,7 @@ fn the_pool_shares_one_connection_and_replaces_it_when_it_closes() {
 
 #[test]
 fn the_pool_explains_what_it_cannot_reach() {
-    run(async {
+    run_on_each_carrier(async || {
         let (server, _) = quic_configs();
         let distrustful = ClientConfig::with_root_certificates({
             let mut roots = rustls::RootCertStore::empty();
@@ -220,7 +221,7 @@ fn the_pool_explains_what_it_cannot_reach() {
 
 #[test]
 fn dropping_the_future_drops_the_handler() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let client = Net::serving(app).connect().await;
         let response = start_get(&client, "/slow");
@@ -233,7 +234,7 @@ fn dropping_the_future_drops_the_handler() {
 
 #[test]
 fn a_handler_that_fails_costs_only_its_own_request() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let client = Net::serving(app).connect().await;
 
@@ -258,7 +259,7 @@ fn a_handler_that_fails_costs_only_its_own_request() {
 
 #[test]
 fn continue_is_sent_when_the_handler_reads() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let peer = Raw::client(&Net::serving(app)).await;
         let head = raw::head("PUT", "/file", &[("expect", "100-continue")]);

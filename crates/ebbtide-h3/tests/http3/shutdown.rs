@@ -12,7 +12,7 @@ use crate::{
 
 #[test]
 fn responses_under_way_are_delivered_whole() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::new();
         let (app, mut calls) = manual();
         let (server, serving) = net.serve(Config::default(), app);
@@ -88,7 +88,7 @@ fn goaway_names_the_first_stream_refused() {
 
 #[test]
 fn a_new_server_takes_over_the_endpoint_and_no_request_is_lost() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::new();
         let named = |name| Router::new().route("/", get(async move || name));
         let (old, drained) = net.serve(Config::default(), named("old"));
@@ -115,7 +115,7 @@ fn a_new_server_takes_over_the_endpoint_and_no_request_is_lost() {
 
 #[test]
 fn only_requests_that_the_server_disowned_are_unprocessed() {
-    run(async {
+    run_on_each_carrier(async || {
         let (mut peer, client) = Raw::server(Config::default()).await;
         let mut requests = Vec::new();
         for _ in 0..4 {
@@ -153,7 +153,7 @@ fn only_requests_that_the_server_disowned_are_unprocessed() {
 
 #[test]
 fn the_pool_retries_a_rejected_request_only_if_it_still_has_the_body() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::new();
         let endpoint = net.server.clone();
         tokio::spawn(async move {
@@ -192,7 +192,7 @@ fn the_pool_retries_a_rejected_request_only_if_it_still_has_the_body() {
 
 #[test]
 fn a_client_closes_cleanly_after_its_last_response() {
-    run(async {
+    run_on_each_carrier(async || {
         let net = Net::new();
         let endpoint = net.server.clone();
         let serving = tokio::spawn(async move {

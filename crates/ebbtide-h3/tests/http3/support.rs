@@ -1,6 +1,7 @@
 //! A server and a client endpoint that trust each other, and bodies that tests control.
 
 use std::{
+    cell::Cell,
     io,
     net::{Ipv4Addr, SocketAddr},
     pin::Pin,
@@ -12,7 +13,7 @@ use std::{
 use axum::{Router, extract::Request, response::Response, routing::get};
 use bytes::Bytes;
 use ebbtide::{
-    ClientConfig, Connection, Endpoint, ServerConfig,
+    Carrier, ClientConfig, Connection, Endpoint, ServerConfig,
     rustls::{
         RootCertStore,
         pki_types::{CertificateDer, PrivateKeyDer},
@@ -49,6 +50,33 @@ pub(crate) fn run(test: impl Future<Output = ()>) {
     });
 }
 
+thread_local! {
+    /// What a [`Net`] runs on.
+    static CARRIER: Cell<Carrier> = const { Cell::new(Carrier::Quic) };
+}
+
+/// Runs a test over QUIC and then over TCPLS.
+pub(crate) fn run_on_each_carrier(test: impl AsyncFn()) {
+    for carrier in [Carrier::Quic, Carrier::Tcpls] {
+        eprintln!("over {carrier}");
+        CARRIER.set(carrier);
+        run(test());
+    }
+    CARRIER.set(Carrier::Quic);
+}
+
+/// A server that takes TCPLS on the port number of its QUIC.
+fn listen(config: &ServerConfig) -> Endpoint {
+    loop {
+        let server = Endpoint::server(config.clone(), LOOPBACK).unwrap();
+        // Another test may hold this port number for TCP.
+        if let Ok(listener) = std::net::TcpListener::bind(server.local_addr().unwrap()) {
+            server.listen_tcp(listener).unwrap();
+            return server;
+        }
+    }
+}
+
 pub(crate) fn roots() -> Arc<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add(IDENTITY.0.clone()).unwrap();
@@ -79,9 +107,9 @@ impl Net {
 
     pub(crate) fn with((mut server, mut client): (ServerConfig, ClientConfig)) -> Self {
         server.alpn(&[ALPN]);
-        client.alpn(&[ALPN]);
+        client.alpn(&[ALPN]).carrier(CARRIER.get());
         let net = Self {
-            server: Endpoint::server(server, LOOPBACK).unwrap(),
+            server: listen(&server),
             client: Endpoint::client(LOOPBACK).unwrap(),
         };
         net.client.set_default_client_config(client);

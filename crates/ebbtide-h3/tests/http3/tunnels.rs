@@ -65,7 +65,7 @@ async fn open(
 
 #[test]
 fn a_tunnel_carries_bytes_both_ways_and_closes_one_way_at_a_time() {
-    run(async {
+    run_on_each_carrier(async || {
         let (client, mut calls) = proxy(Config::default()).await;
         let (near, far) = open(&client, &mut calls, connect_tcp()).await;
         tokio::spawn(async move {
@@ -94,7 +94,7 @@ fn a_tunnel_carries_bytes_both_ways_and_closes_one_way_at_a_time() {
 
 #[test]
 fn a_tunnel_that_is_dropped_or_aborted_does_not_look_finished() {
-    run(async {
+    run_on_each_carrier(async || {
         let (client, mut calls) = proxy(Config::default()).await;
         let (near, mut far) = open(&client, &mut calls, connect_tcp()).await;
         drop(near);
@@ -123,7 +123,7 @@ fn a_tunnel_that_is_dropped_or_aborted_does_not_look_finished() {
 
 #[test]
 fn a_refused_tunnel_has_an_ordinary_response() {
-    run(async {
+    run_on_each_carrier(async || {
         let (client, mut calls) = proxy(Config::default()).await;
         let refuse = async {
             let (request, reply) = calls.next().await;
@@ -147,7 +147,7 @@ fn a_refused_tunnel_has_an_ordinary_response() {
 
 #[test]
 fn extended_connect_needs_the_offer_of_the_server() {
-    run(async {
+    run_on_each_carrier(async || {
         let client = Net::serving(hello()).connect().await;
         assert_eq!(
             client.tunnel(connect_udp()).await.unwrap_err().kind(),
@@ -159,7 +159,7 @@ fn extended_connect_needs_the_offer_of_the_server() {
 
 #[test]
 fn datagrams_reach_their_own_tunnel_in_either_form() {
-    run(async {
+    run_on_each_carrier(async || {
         for native in [true, false] {
             let (client, mut calls) = proxy(config(|c| c.datagrams(native))).await;
             let mut ends = Vec::new();
@@ -201,7 +201,7 @@ fn datagrams_reach_their_own_tunnel_in_either_form() {
 
 #[test]
 fn oversized_capsules_are_skipped_and_a_truncated_one_is_malformed() {
-    run(async {
+    run_on_each_carrier(async || {
         let (client, mut calls) = proxy(Config::default()).await;
         let (near, far) = open(&client, &mut calls, connect_udp()).await;
         let ((mut sender, mut answers), (_sender, mut receiver)) =
@@ -240,7 +240,7 @@ fn oversized_capsules_are_skipped_and_a_truncated_one_is_malformed() {
 
 #[test]
 fn stray_datagrams_are_dropped_or_answered_as_rfc_9297_says() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let net = Net::serving(app);
         let peer = Raw::client(&net).await;
@@ -263,7 +263,7 @@ fn stray_datagrams_are_dropped_or_answered_as_rfc_9297_says() {
 
 #[test]
 fn only_data_may_follow_a_connect() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let peer = Raw::client(&Net::serving(app)).await;
         let connect = raw::headers(&[(":method", "CONNECT"), (":authority", "localhost:22")]);
@@ -298,7 +298,7 @@ fn only_data_may_follow_a_connect() {
 
 #[test]
 fn the_end_of_an_empty_tunnel_is_delivered_before_the_client_closes() {
-    run(async {
+    run_on_each_carrier(async || {
         let (client, mut calls) = proxy(Config::default()).await;
         let (mut near, mut far) = open(&client, &mut calls, connect_tcp()).await;
         // In this order, the task that closes runs before the one that would send the FIN.
@@ -311,7 +311,7 @@ fn the_end_of_an_empty_tunnel_is_delivered_before_the_client_closes() {
 
 #[test]
 fn a_tunnel_that_is_not_read_drops_datagrams_and_holds_up_no_other() {
-    run(async {
+    run_on_each_carrier(async || {
         let (client, mut calls) = proxy(Config::default()).await;
         let (near, far) = open(&client, &mut calls, connect_udp()).await;
         let (mut flood, mut stalled) = (near.into_capsules(), far.into_capsules());
@@ -336,7 +336,7 @@ fn a_tunnel_that_is_not_read_drops_datagrams_and_holds_up_no_other() {
 #[test]
 fn unread_tunnels_share_one_budget_and_reading_them_returns_it() {
     const BUDGET: usize = 8 << 20;
-    run(async {
+    run_on_each_carrier(async || {
         let (client, mut calls) = proxy(Config::default()).await;
         let payload = noise(0, 1100);
         let mut stalled = Vec::new();

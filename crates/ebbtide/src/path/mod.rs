@@ -1,4 +1,4 @@
-//! Several paths for one connection (RFC 10069).
+//! Several paths for one connection: Multipath QUIC's (RFC 10069), or TCPLS's TCP connections.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -69,7 +69,8 @@ impl Connection {
         }
     }
 
-    /// Closes a path at once. What it had in flight is sent again on the others.
+    /// Closes a path at once. What it had in flight is sent again on the others. A TCP connection
+    /// takes no more data, and delivers what it has first.
     pub fn close_path(&self, id: PathId) -> Result<(), PathError> {
         self.change_paths(|state| state.proto.close_path(now(), id))
     }
@@ -117,7 +118,7 @@ async fn established(connection: &Arc<ConnectionShared>) -> Result<(), Connectio
 }
 
 /// The server's address in use, and those that it has announced.
-fn known_remotes(connection: &ConnectionShared) -> Vec<SocketAddr> {
+pub(crate) fn known_remotes(connection: &ConnectionShared) -> Vec<SocketAddr> {
     let state = connection.lock();
     let in_use = [state.proto.addresses().remote];
     [&in_use, state.proto.announced_addresses()].concat()
@@ -130,6 +131,9 @@ fn start(
     options: &PathOptions,
     remote: SocketAddr,
 ) -> Result<PathId, PathError> {
+    if connection.lock().proto.is_tcp() {
+        return crate::tcpls::open_path(connection, options, remote);
+    }
     let mut endpoint = lock(&connection.endpoint.state);
     let source = Source::find(&endpoint, options, remote)
         .map_err(|error| PathError::Socket(error.into()))?;
@@ -139,7 +143,10 @@ fn start(
     };
     let mut state = connection.lock();
     state.check_open()?;
-    let opened = state.proto.open_path(now(), addresses, options.status);
+    let opened = state
+        .proto
+        .quic()
+        .open_path(now(), addresses, options.status);
     drop(state);
     let id = opened.map_err(PathError::from_core)?;
     source.install(&mut endpoint, connection);

@@ -25,7 +25,7 @@ async fn interrupted<T>(mut call: impl AsyncFnMut() -> T) -> T {
 
 #[test]
 fn cancelled_reads_lose_nothing() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().window(16 * KIB).pair().await;
         for method in 0..4 {
             let (send, mut recv) = pair.stream().await;
@@ -58,7 +58,7 @@ fn cancelled_reads_lose_nothing() {
 
 #[test]
 fn a_cancelled_message_read_leaves_its_bytes_to_any_other_read() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().pair().await;
         let (mut send, mut recv) = pair.stream().await;
         let mut data = payload(2 * MIB);
@@ -80,7 +80,7 @@ fn a_cancelled_message_read_leaves_its_bytes_to_any_other_read() {
 
 #[test]
 fn reads_that_are_not_cancel_safe_lose_only_what_they_took() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().pair().await;
         for exact in [true, false] {
             let (mut send, mut recv) = pair.stream().await;
@@ -98,7 +98,7 @@ fn reads_that_are_not_cancel_safe_lose_only_what_they_took() {
 
 #[test]
 fn a_stream_can_be_stopped_after_a_cancelled_read() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().pair().await;
         let (mut send, mut recv) = pair.stream().await;
         assert_eq!(poll_once(recv.read_contiguous(MIB)).await, None);
@@ -114,7 +114,7 @@ fn a_stream_can_be_stopped_after_a_cancelled_read() {
 
 #[test]
 fn cancelled_writes_repeat_and_drop_nothing() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().pair().await;
         let (mut send, recv) = pair.stream().await;
         let mut data = payload(6 * MIB);
@@ -134,7 +134,7 @@ fn cancelled_writes_repeat_and_drop_nothing() {
 
 #[test]
 fn writes_that_are_not_cancel_safe_leave_a_prefix() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().pair().await;
         let data = payload(4 * MIB);
         for copying in [true, false] {
@@ -152,7 +152,7 @@ fn writes_that_are_not_cancel_safe_leave_a_prefix() {
 
 #[test]
 fn cancelled_opens_and_accepts_skip_no_stream() {
-    run(async {
+    run_on_each_carrier(async || {
         let setup = Setup::new();
         let setup = setup.transport(|c| {
             c.max_concurrent_bidi_streams(1)
@@ -180,7 +180,7 @@ fn cancelled_opens_and_accepts_skip_no_stream() {
 
 #[test]
 fn a_waiter_that_is_cancelled_takes_no_wake_up_from_another() {
-    run(async {
+    run_on_each_carrier(async || {
         let Pair { client, server } = Setup::new().pair().await;
         let mut first = Box::pin(server.accept_uni());
         assert!(poll_once(&mut first).await.is_none());
@@ -195,7 +195,7 @@ fn a_waiter_that_is_cancelled_takes_no_wake_up_from_another() {
 
 #[test]
 fn cancelled_datagram_calls_repeat_and_drop_nothing() {
-    run(async {
+    run_on_each_carrier(async || {
         let setup = Setup::new().transport(|config| config.datagram_send_buffer(1));
         let Pair { client, server } = setup.pair().await;
         client.send_datagram(payload(1)).unwrap();

@@ -9,7 +9,7 @@ use crate::support::*;
 
 #[test]
 fn each_end_learns_which_side_closed() {
-    run(async {
+    run_on_each_carrier(async || {
         let Pair { client, server } = Setup::new().pair().await;
         assert_eq!(client.close_reason(), None);
         server.close(code(42), b"bye");
@@ -23,7 +23,7 @@ fn each_end_learns_which_side_closed() {
 
 #[test]
 fn a_close_by_either_end_wakes_every_waiting_call() {
-    run(async {
+    run_on_each_carrier(async || {
         for local in [true, false] {
             let setup = Setup::new().transport(|c| {
                 c.max_concurrent_bidi_streams(1)
@@ -96,7 +96,7 @@ fn a_graceful_close_delivers_through_loss_and_the_data_outlasts_it() {
 
 #[test]
 fn a_graceful_close_succeeds_when_the_peer_reads_all_and_closes_first() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             let pair = Setup::new().version(version).pair().await;
             pair.exchange(MIB).await;
@@ -118,7 +118,7 @@ fn a_graceful_close_succeeds_when_the_peer_reads_all_and_closes_first() {
 
 #[test]
 fn a_graceful_close_gives_up_at_its_deadline() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().window(16 * KIB).pair().await;
         let (send, mut recv) = pair.stream().await;
         send_all(send, payload(100 * KIB)).await;
@@ -134,7 +134,7 @@ fn a_graceful_close_gives_up_at_its_deadline() {
 
 #[test]
 fn dropping_every_handle_delivers_finished_streams_and_then_closes() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             // The endpoints' handles are gone already.
             let Pair { client, server } = Setup::new().version(version).pair().await;
@@ -196,7 +196,7 @@ fn an_endpoint_is_not_idle_until_its_close_has_left() {
 
 #[test]
 fn silence_times_out_unless_kept_alive() {
-    run(async {
+    run_on_each_carrier(async || {
         let timeout = Duration::from_secs(2);
         let kept = Setup::new().transport(|config| {
             config

@@ -25,7 +25,7 @@ async fn lengths_until(connection: &Connection, last: usize) -> Vec<usize> {
 
 #[test]
 fn a_waiting_send_drops_nothing() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             let pair = small_queue().version(version).pair().await;
             for len in 950..=1000 {
@@ -40,7 +40,7 @@ fn a_waiting_send_drops_nothing() {
 
 #[test]
 fn a_plain_send_keeps_the_newest_and_counts_the_rest() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = small_queue().pair().await;
         for len in 901..=1000 {
             pair.client.send_datagram(payload(len)).unwrap();
@@ -54,7 +54,7 @@ fn a_plain_send_keeps_the_newest_and_counts_the_rest() {
 
 #[test]
 fn a_burst_fits_the_default_queue() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().pair().await;
         for len in 0..=300 {
             pair.client.send_datagram(payload(len)).unwrap();
@@ -87,7 +87,7 @@ fn an_expiring_send_never_leaves_late() {
 
 #[test]
 fn a_slow_reader_keeps_the_newest_and_counts_the_rest() {
-    run(async {
+    run_on_each_carrier(async || {
         let setup = Setup::new().transport(|config| config.datagram_receive_buffer(4 * KIB));
         let Pair { client, server } = setup.pair().await;
         for len in 981..=1000 {
@@ -109,7 +109,7 @@ fn a_slow_reader_keeps_the_newest_and_counts_the_rest() {
 
 #[test]
 fn the_largest_datagram_gets_through_and_no_larger_is_taken() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             let setup = Setup::new().version(version);
             let pair = setup.transport(|c| c.max_udp_payload(1200)).pair().await;
@@ -124,7 +124,7 @@ fn the_largest_datagram_gets_through_and_no_larger_is_taken() {
 
 #[test]
 fn a_peer_can_refuse_datagrams() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new()
             .transport(|c| c.datagram_receive_buffer(0))
             .pair()

@@ -31,25 +31,27 @@ async fn make_requests(connection: Connection, seed: u64) {
 
 #[test]
 fn many_tasks_on_many_threads_share_few_streams() {
-    run_on(&threads(4), async {
-        let setup = Setup::new().transport(|config| config.max_concurrent_bidi_streams(3));
-        let (client, server) = (setup.client_at(V4), setup.server_at(V4));
-        let mut tasks = JoinSet::new();
-        for connection in 0..6 {
-            let pair = Pair::between(&client, &server).await;
-            tokio::spawn(echo(pair.server));
-            for task in 0..8 {
-                tasks.spawn(make_requests(pair.client.clone(), 8 * connection + task));
+    for_each_carrier(|| {
+        run_on(&threads(4), async {
+            let setup = Setup::new().transport(|config| config.max_concurrent_bidi_streams(3));
+            let (client, server) = (setup.client_at(V4), setup.server_at(V4));
+            let mut tasks = JoinSet::new();
+            for connection in 0..6 {
+                let pair = Pair::between(&client, &server).await;
+                tokio::spawn(echo(pair.server));
+                for task in 0..8 {
+                    tasks.spawn(make_requests(pair.client.clone(), 8 * connection + task));
+                }
             }
-        }
-        tasks.join_all().await;
-        tokio::join!(client.wait_idle(), server.wait_idle());
+            tasks.join_all().await;
+            tokio::join!(client.wait_idle(), server.wait_idle());
+        })
     });
 }
 
 #[test]
 fn a_loop_over_calls_that_never_wait_still_yields() {
-    run(async {
+    run_on_each_carrier(async || {
         let setup = Setup::new();
         let server = setup.server_at(V4);
         let pair = Pair::between(&setup.client_at(V4), &server).await;
@@ -82,7 +84,7 @@ fn an_endpoint_needs_a_runtime() {
 
 #[test]
 fn a_runtime_that_shuts_down_wakes_the_tasks_of_others() {
-    run(async {
+    run_on_each_carrier(async || {
         let (setup, doomed) = (Setup::new(), threads(1));
         let server = {
             let _inside = doomed.enter();

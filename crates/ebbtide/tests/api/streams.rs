@@ -9,7 +9,7 @@ use crate::support::*;
 
 #[test]
 fn stopping_wakes_a_blocked_writer_and_leaves_the_response_readable() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             let pair = Setup::new().version(version).pair().await;
             let (mut upload, response) = pair.client.open_bi().await.unwrap();
@@ -37,7 +37,7 @@ fn stopping_wakes_a_blocked_writer_and_leaves_the_response_readable() {
 
 #[test]
 fn resetting_wakes_a_blocked_reader() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().pair().await;
         let (mut send, mut recv) = pair.stream().await;
         let reader = parked(async move { (recv.read_contiguous(MIB).await, recv) }).await;
@@ -55,7 +55,7 @@ fn resetting_wakes_a_blocked_reader() {
 
 #[test]
 fn a_writer_resumes_before_everything_is_acknowledged() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().window(32 * KIB).pair().await;
         let (send, mut recv) = pair.stream().await;
         let writer = parked(send_all(send, payload(1400 * KIB))).await;
@@ -68,7 +68,7 @@ fn a_writer_resumes_before_everything_is_acknowledged() {
 
 #[test]
 fn writers_share_a_small_send_buffer() {
-    run(async {
+    run_on_each_carrier(async || {
         let setup = Setup::new().transport(|config| config.send_buffer(32 * KIB as u64));
         let pair = setup.pair().await;
         let mut tasks = tokio::task::JoinSet::new();
@@ -83,7 +83,7 @@ fn writers_share_a_small_send_buffer() {
 
 #[test]
 fn a_write_that_was_given_up_never_looks_complete() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             let pair = Setup::new().version(version).pair().await;
             let (mut send, mut recv) = pair.stream().await;
@@ -98,7 +98,7 @@ fn a_write_that_was_given_up_never_looks_complete() {
 
 #[test]
 fn dropping_a_reader_stops_even_a_finished_stream() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().window(16 * KIB).pair().await;
         let (mut send, recv) = pair.stream().await;
         send.write_chunk(payload(100 * KIB)).await.unwrap();
@@ -113,7 +113,7 @@ fn dropping_a_reader_stops_even_a_finished_stream() {
 
 #[test]
 fn reading_or_flushing_announces_a_stream_so_the_acceptor_can_speak_first() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             let pair = Setup::new().version(version).pair().await;
             let (_send, recv) = pair.client.open_bi().await.unwrap();
@@ -131,7 +131,7 @@ fn reading_or_flushing_announces_a_stream_so_the_acceptor_can_speak_first() {
 
 #[test]
 fn opening_waits_for_credit_which_every_kind_of_end_returns() {
-    run(async {
+    run_on_each_carrier(async || {
         let setup = Setup::new().transport(|config| config.max_concurrent_uni_streams(1));
         let pair = setup.pair().await;
         for round in 0..30 {
@@ -154,7 +154,7 @@ fn opening_waits_for_credit_which_every_kind_of_end_returns() {
 
 #[test]
 fn a_stream_of_higher_priority_overtakes() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().window(4 * MIB).pair().await;
         let (low, mut low_recv) = pair.stream().await;
         let (high, high_recv) = pair.stream().await;

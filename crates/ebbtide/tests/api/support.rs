@@ -1,5 +1,6 @@
 //! Endpoints, connections and payloads for the tests.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::net::{SocketAddr, UdpSocket};
 use std::pin::pin;
@@ -11,8 +12,8 @@ use bytes::Bytes;
 use ebbtide::rustls::RootCertStore;
 use ebbtide::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use ebbtide::{
-    ClientConfig, Connection, ConnectionError, Endpoint, EndpointConfig, RecvStream, SendStream,
-    ServerConfig, TransportConfig, VarInt, Version,
+    Carrier, ClientConfig, Connection, ConnectionError, Endpoint, EndpointConfig, RecvStream,
+    SendStream, ServerConfig, TransportConfig, VarInt, Version,
 };
 use tokio::runtime::{Builder, Runtime};
 
@@ -31,6 +32,25 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(25);
 pub(crate) fn run(test: impl Future<Output = ()>) {
     let runtime = Builder::new_current_thread().enable_all().build();
     run_on(&runtime.unwrap(), test);
+}
+
+thread_local! {
+    /// What [`Setup::new`] picks.
+    static CARRIER: Cell<Carrier> = const { Cell::new(Carrier::Quic) };
+}
+
+/// Runs a test on one thread, over QUIC and then over TCPLS.
+pub(crate) fn run_on_each_carrier(test: impl AsyncFn()) {
+    for_each_carrier(|| run(test()));
+}
+
+pub(crate) fn for_each_carrier(test: impl Fn()) {
+    for carrier in [Carrier::Quic, Carrier::Tcpls] {
+        eprintln!("over {carrier}");
+        CARRIER.set(carrier);
+        test();
+    }
+    CARRIER.set(Carrier::Quic);
 }
 
 pub(crate) fn run_on(runtime: &Runtime, test: impl Future<Output = ()>) {
@@ -86,8 +106,10 @@ impl Setup {
     pub(crate) fn new() -> Self {
         let identity = Identity::new();
         let server = ServerConfig::with_single_cert(identity.chain(), identity.key.clone_key());
+        let mut client = ClientConfig::with_root_certificates(identity.roots()).unwrap();
+        client.carrier(CARRIER.get());
         Self {
-            client: ClientConfig::with_root_certificates(identity.roots()).unwrap(),
+            client,
             server: server.unwrap(),
             identity,
         }
@@ -125,7 +147,17 @@ impl Setup {
     }
 
     pub(crate) fn server_at(&self, at: &str) -> Endpoint {
-        Endpoint::server(self.server.clone(), at.parse().unwrap()).unwrap()
+        loop {
+            let server = Endpoint::server(self.server.clone(), at.parse().unwrap()).unwrap();
+            if !self.client.uses_tcp() {
+                return server;
+            }
+            // Another test may hold this port number for TCP.
+            if let Ok(listener) = std::net::TcpListener::bind(server.local_addr().unwrap()) {
+                server.listen_tcp(listener).unwrap();
+                return server;
+            }
+        }
     }
 
     /// An endpoint for either role.

@@ -70,7 +70,7 @@ fn every_version_and_controller_survives_loss() {
 
 #[test]
 fn every_way_to_write_joins_into_one_stream() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             let pair = Setup::new().version(version).pair().await;
             let (mut send, recv) = pair.stream().await;
@@ -100,7 +100,7 @@ fn every_way_to_write_joins_into_one_stream() {
 
 #[test]
 fn every_way_to_read_takes_turns_on_one_stream() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             let pair = Setup::new().version(version).pair().await;
             let (send, mut recv) = pair.stream().await;
@@ -148,7 +148,7 @@ fn every_way_to_read_takes_turns_on_one_stream() {
 
 #[test]
 fn a_message_arrives_as_one_slice_whatever_the_window() {
-    run(async {
+    run_on_each_carrier(async || {
         for version in VERSIONS {
             for window in [16 * KIB, 4 * MIB] {
                 let pair = Setup::new().version(version).window(window).pair().await;
@@ -169,7 +169,7 @@ fn a_message_arrives_as_one_slice_whatever_the_window() {
 
 #[test]
 fn a_message_that_cannot_be_had_consumes_nothing() {
-    run(async {
+    run_on_each_carrier(async || {
         let setup = Setup::new().transport(|config| config.max_contiguous_read(100));
         let pair = setup.pair().await;
         let (send, mut recv) = pair.stream().await;
@@ -186,7 +186,7 @@ fn a_message_that_cannot_be_had_consumes_nothing() {
 
 #[test]
 fn copying_reads_report_a_stream_of_the_wrong_length() {
-    run(async {
+    run_on_each_carrier(async || {
         let pair = Setup::new().pair().await;
         for (limit, outcome) in [(50, Ok(payload(50).into())), (49, Err(ReadError::TooLong))] {
             let (send, mut recv) = pair.stream().await;
