@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::tls::Pin;
 use crate::units::{parse_seconds, parse_size};
 
-/// Serve, fetch and upload files over QUIC, and measure goodput
+/// Serve, fetch and upload files over QUIC or TCPLS, and measure goodput
 #[derive(Parser)]
 #[command(name = "ebbtide", version, propagate_version = true)]
 pub(crate) struct Cli {
@@ -26,7 +26,7 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Serve a folder over HTTP/3, and over HTTP/2 and 1.1 on the same port
+    /// Serve a folder over HTTP/3, and on the same TCP port over TCPLS, HTTP/2 and 1.1
     Serve(ServeArgs),
     /// Download files or folders, resuming where an earlier run stopped
     Get(GetArgs),
@@ -196,6 +196,9 @@ pub(crate) struct ClientArgs {
     /// connect, 10 minutes once under way]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     pub(crate) timeout: Option<Duration>,
+    /// Over TCPLS, ask the server to use the eBPF congestion controller in this object file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) offer_ebpf: Option<PathBuf>,
 }
 
 /// Flags that servers and clients share.
@@ -214,7 +217,7 @@ pub(crate) struct CommonArgs {
     /// The cipher that a client insists on, or that a server picks whenever it is offered
     #[arg(long, value_name = "NAME", value_enum)]
     pub(crate) cipher: Option<CipherChoice>,
-    /// The library that encrypts QUIC packets
+    /// The library that encrypts packets and records
     #[arg(long, value_name = "NAME", value_enum, default_value_t)]
     pub(crate) crypto_backend: BackendChoice,
     /// The congestion controller for what this end sends
@@ -229,6 +232,26 @@ pub(crate) struct CommonArgs {
     /// Write a qlog trace of each connection into this folder [default: $QLOGDIR]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(crate) qlog: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) tcpls: TcplsArgs,
+}
+
+#[derive(Args, Clone, Default)]
+#[command(about = None, long_about = None, next_help_heading = "TCPLS options")]
+pub(crate) struct TcplsArgs {
+    /// The silence after which a TCP connection is replaced, from 0.1 [default: 1 with several
+    /// paths, else 10]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_user_timeout)]
+    pub(crate) user_timeout: Option<Duration>,
+    /// The most that a record from this end holds, from 1200 [default: 16384]
+    #[arg(long, value_name = "BYTES", value_parser = parse_record_size)]
+    pub(crate) record_size: Option<usize>,
+    /// Let a lost TCP connection end the session, and keep no data for sending again
+    #[arg(long)]
+    pub(crate) no_failover: bool,
+    /// Use TCP Fast Open where the system allows it
+    #[arg(long)]
+    pub(crate) fast_open: bool,
 }
 
 #[derive(Args, Clone, Copy, Default)]
@@ -260,7 +283,7 @@ impl OutputArgs {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
 pub(crate) enum TransportChoice {
-    /// VReverso, else standard QUIC, else HTTP over TCP
+    /// VReverso, else standard QUIC, else TCPLS, else HTTP/2 or 1.1
     #[default]
     Auto,
     /// QUIC VReverso
@@ -269,6 +292,8 @@ pub(crate) enum TransportChoice {
     V1,
     /// QUIC version 2
     V2,
+    /// The same streams over TCP and TLS
+    Tcpls,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -338,6 +363,16 @@ fn parse_udp_payload(text: &str) -> Result<u16, &'static str> {
         .ok()
         .filter(|bytes| (1200..=65527).contains(bytes))
         .ok_or("QUIC allows 1200 to 65527 bytes")
+}
+
+fn parse_user_timeout(text: &str) -> Result<Duration, &'static str> {
+    let timeout = Some(parse_seconds(text)?).filter(|timeout| timeout.as_millis() >= 100);
+    timeout.ok_or("the least is 0.1 seconds")
+}
+
+fn parse_record_size(text: &str) -> Result<usize, &'static str> {
+    let size = Some(parse_size(text)?).filter(|bytes| (1200..=16384).contains(bytes));
+    Ok(size.ok_or("TCPLS allows 1200 to 16384 bytes")? as usize)
 }
 
 pub(crate) fn asks_for_help(error: &clap::Error) -> bool {

@@ -19,8 +19,15 @@ pub(crate) const MIN_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The wait before trying a name's next address (RFC 8305, section 5).
 pub(crate) const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 /// QUIC's head start over TCP: most paths finish a handshake in it, and then see no TCP at all.
-pub(crate) const QUIC_HEAD_START: Duration = Duration::from_millis(300);
-/// The least that a second QUIC handshake is given once TCP has connected. One lost packet should
+pub(crate) const QUIC_HEAD_START: Duration = Duration::from_millis(250);
+/// What a second QUIC handshake is given once TCPLS has connected. With the head start, it is all
+/// that blocked UDP costs.
+pub(crate) const QUIC_CHANCE_AFTER_TCPLS: Duration = Duration::from_millis(150);
+/// How long TCPLS may take before plain TLS is tried, in case something swallows its hello.
+pub(crate) const TCPLS_PATIENCE: Duration = Duration::from_secs(4);
+/// The largest eBPF object that TCPLS carries.
+pub(crate) const PROGRAM_BYTES: u64 = 250 * KIB as u64;
+/// The least that a second QUIC handshake is given once plain TLS has connected. One lost packet should
 /// not put a whole transfer on the slower carrier.
 pub(crate) const QUIC_SECOND_CHANCE: Duration = Duration::from_millis(500);
 /// The first pause between attempts, which then doubles.
@@ -107,6 +114,9 @@ pub(crate) const REQUESTS_PER_CONNECTION: u32 = 1024;
 pub(crate) const UNREAD_LISTING_BYTES: usize = 256 * MIB;
 /// Open TCP connections. Later ones displace those that have shown no credentials, or else wait.
 pub(crate) const TCP_CONNECTIONS: usize = 1024;
+/// What is read in search of a whole ClientHello, and how much at a time. TLS allows 64 KiB.
+pub(crate) const HELLO_BYTES: usize = 128 * KIB;
+pub(crate) const HELLO_READ: usize = 4 * KIB;
 /// The kernel's queue of TCP connections.
 pub(crate) const TCP_BACKLOG: i32 = 1024;
 /// A TCP connection with no new request for this long is closed once its responses are done.
@@ -137,4 +147,4 @@ pub(crate) const PERF_CHUNK: usize = 256 * KIB;
 /// How long `perf` runs against a server when given no size or time.
 pub(crate) const PERF_TIME: Duration = Duration::from_secs(5);
 /// How long a bare `perf` gives each transport; the whole table is due within 15 s.
-pub(crate) const PERF_COMPARISON_TIME: Duration = Duration::from_secs(3);
+pub(crate) const PERF_COMPARISON_TIME: Duration = Duration::from_millis(2500);

@@ -1,13 +1,15 @@
-//! Turns the flags that tune QUIC into the library's configuration.
+//! Turns the flags that tune QUIC and TCPLS into the library's configuration.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use ebbtide::congestion::Algorithm;
-use ebbtide::{ConfigError, CryptoBackend, Endpoint, Side, TransportConfig, VarInt};
+use ebbtide::{
+    Carrier, ConfigError, Connection, CryptoBackend, Endpoint, Side, TransportConfig, VarInt, tcpls,
+};
 
-use crate::args::{BackendChoice, CommonArgs, CongestionChoice};
+use crate::args::{BackendChoice, CommonArgs, CongestionChoice, name_of};
 use crate::error::{Error, Result};
 use crate::{console, limits};
 
@@ -18,7 +20,7 @@ pub(crate) fn config(args: &CommonArgs) -> Result<TransportConfig> {
         CongestionChoice::Bbr => Algorithm::Bbr,
         CongestionChoice::Reno => Algorithm::NewReno,
     });
-    config.scheduler(args.scheduler);
+    config.scheduler(args.scheduler).tcpls(tcpls_config(args));
     config.crypto_backend(match args.crypto_backend {
         BackendChoice::Auto => CryptoBackend::Auto,
         BackendChoice::AwsLc => CryptoBackend::AwsLc,
@@ -38,6 +40,31 @@ pub(crate) fn config(args: &CommonArgs) -> Result<TransportConfig> {
         });
     }
     Ok(config)
+}
+
+fn tcpls_config(
+    CommonArgs {
+        cc, tcpls: args, ..
+    }: &CommonArgs,
+) -> tcpls::Config {
+    let mut config = tcpls::Config::default();
+    config
+        .congestion(Some(&name_of(*cc)))
+        .user_timeout(args.user_timeout)
+        .failover(!args.no_failover)
+        .fast_open(args.fast_open);
+    if let Some(bytes) = args.record_size {
+        config.record_size(bytes);
+    }
+    config
+}
+
+/// What `--transport` calls the one that a connection uses.
+pub(crate) fn name(connection: &Connection) -> String {
+    match connection.carrier() {
+        Carrier::Quic => connection.version().to_string(),
+        carrier => carrier.to_string(),
+    }
 }
 
 pub(crate) fn refused(error: ConfigError) -> Error {

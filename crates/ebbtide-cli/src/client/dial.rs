@@ -1,6 +1,6 @@
 //! Reaches a server over the carrier that `--transport` allows.
 //!
-//! A new carrier joins here, as one more contender in [`Dialer::race`].
+//! A new carrier joins here, as one more contender in [`Dialer::contest`].
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -10,7 +10,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebbtide::{ClientConfig, Connection, ConnectionError, Endpoint, VarInt, Version};
+use bytes::Bytes;
+use ebbtide::{Carrier, ClientConfig, Connection, ConnectionError, Endpoint, VarInt, Version};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, timeout};
@@ -19,7 +20,7 @@ use super::Origin;
 use super::fault::Fault;
 use super::link::Link;
 use super::paths::Paths;
-use super::tcp;
+use super::{tcp, tcpls};
 use crate::args::{CipherChoice, ClientArgs, CommonArgs, TransportChoice};
 use crate::error::{Error, Kind, Result};
 use crate::token::Token;
@@ -59,13 +60,24 @@ pub(crate) struct Dialer {
     pub(crate) token: Option<Token>,
     cipher: Option<CipherChoice>,
     paths: Paths,
-    quic: ClientConfig,
+    /// For QUIC and for TCPLS.
+    config: ClientConfig,
+    transport: TransportChoice,
+    /// The eBPF object to offer over TCPLS.
+    program: Option<Bytes>,
     /// Present if HTTP over TCP is an acceptable last resort.
     tcp: Option<tcp::Connector>,
     /// One for IPv4 and one for IPv6, each made when first needed.
     endpoints: [OnceCell<Endpoint>; 2],
     /// What is known of why each protocol has not connected, for the message if none does.
     clues: RefCell<BTreeMap<&'static str, String>>,
+}
+
+/// What a contest of carriers ends with.
+enum Winner {
+    /// QUIC or TCPLS.
+    Streams(Connection),
+    Http(tcp::Link),
 }
 
 impl Dialer {
@@ -86,10 +98,12 @@ impl Dialer {
             .keep_alive_interval(Some(idle / 4));
         settings.handshake_timeout(Some(patience.handshake_timeout()));
 
-        let mut quic = ClientConfig::new(Arc::new(tls.clone())).map_err(transport::refused)?;
-        quic.alpn(&[alpn]).transport_config(Arc::new(settings));
-        quic.versions(match client.transport {
-            TransportChoice::Auto => &[Version::Reverso, Version::V1, Version::V2],
+        let mut config = ClientConfig::new(Arc::new(tls.clone())).map_err(transport::refused)?;
+        config.alpn(&[alpn]).transport_config(Arc::new(settings));
+        config.versions(match client.transport {
+            TransportChoice::Auto | TransportChoice::Tcpls => {
+                &[Version::Reverso, Version::V1, Version::V2]
+            }
             TransportChoice::Reverso => &[Version::Reverso],
             TransportChoice::V1 => &[Version::V1],
             TransportChoice::V2 => &[Version::V2],
@@ -102,7 +116,13 @@ impl Dialer {
             token,
             cipher: common.cipher,
             paths,
-            quic,
+            config,
+            transport: client.transport,
+            program: client
+                .offer_ebpf
+                .as_deref()
+                .map(tcpls::load_program)
+                .transpose()?,
             tcp,
             endpoints: Default::default(),
             clues: RefCell::default(),
@@ -139,69 +159,135 @@ impl Dialer {
             let clues: String = self.clues.take().into_iter().map(describe).collect();
             let message = format!(
                 "the connection to {server} timed out after {} s{clues}; check the address, that the \
-                 server is running, and that UDP gets through",
+                 server is running, and that UDP or TCP gets through",
                 limit.as_secs_f64(),
             );
             Err(Error::new(Kind::Connect, message))
         })
     }
 
-    /// One attempt at HTTP, over QUIC if that works and else over TCP.
+    /// Whether `--transport` leaves the carrier to us.
+    pub(super) fn has_choice(&self) -> bool {
+        self.transport == TransportChoice::Auto
+    }
+
+    /// One attempt at HTTP.
     pub(super) async fn race(
         &self,
         server: &Origin,
         addresses: &[SocketAddr],
     ) -> Result<Link, Fault> {
-        let mut quic = pin!(self.quic(server, addresses));
-        let Some(connector) = &self.tcp else {
-            return quic.await.map(Link::over_quic);
+        Ok(match self.contest(server, addresses).await? {
+            Winner::Streams(connection) => Link::http3(connection),
+            Winner::Http(link) => Link::Tcp(link),
+        })
+    }
+
+    /// One attempt at a protocol that needs streams.
+    pub(crate) async fn connection(
+        &self,
+        server: &Origin,
+        addresses: &[SocketAddr],
+    ) -> Result<Connection, Fault> {
+        match self.contest(server, addresses).await? {
+            Winner::Streams(connection) => Ok(connection),
+            Winner::Http(_) => unreachable!("only HTTP falls back to plain TLS"),
+        }
+    }
+
+    /// Over QUIC if that works, and else over TCP.
+    async fn contest(&self, server: &Origin, addresses: &[SocketAddr]) -> Result<Winner, Fault> {
+        let over = async |carrier| {
+            self.connect(carrier, server, addresses)
+                .await
+                .map(Winner::Streams)
         };
-        let (over_tcp, took) = tokio::select! {
+        match self.transport {
+            TransportChoice::Auto => {}
+            TransportChoice::Tcpls => return over(Carrier::Tcpls).await,
+            _ => return over(Carrier::Quic).await,
+        }
+        let mut quic = pin!(over(Carrier::Quic));
+        let (over_tcp, chance) = tokio::select! {
             biased;
             outcome = &mut quic => return match outcome {
                 // Something else may hold the UDP port.
                 Err(Fault::Final(error)) if error.kind == Kind::Connect => {
-                    connector.connect(server, addresses).await.map(Link::Tcp).map_err(|_| error.into())
+                    let over_tcp = self.over_tcp(server, addresses).await;
+                    over_tcp.and_then(|(outcome, _)| outcome.ok()).ok_or(error.into())
                 }
-                outcome => outcome.map(Link::over_quic),
+                outcome => outcome,
             },
-            answer = self.await_tcp(connector, server, addresses) => answer,
+            answer = self.await_tcp(server, addresses) => answer,
         };
         // The server is up, so QUIC is worth a fresh try: its first packet may have been lost, or
         // sent while the server was still starting.
-        tokio::select! {
-            Ok(connection) = quic => Ok(Link::over_quic(connection)),
-            Ok(connection) = self.quic(server, addresses) => Ok(Link::over_quic(connection)),
-            () = sleep(took.max(limits::QUIC_SECOND_CHANCE)) => over_tcp.map(Link::Tcp),
+        let winner = tokio::select! {
+            Ok(winner) = quic => winner,
+            Ok(winner) = over(Carrier::Quic) => winner,
+            () = sleep(chance) => return over_tcp,
+        };
+        if let Ok(Winner::Streams(loser)) = over_tcp {
+            loser.close(0u32.into(), b"");
         }
+        Ok(winner)
     }
 
-    /// Knocks until something answers over TCP, and says how long the handshake took.
+    /// Knocks until something answers over TCP.
     async fn await_tcp(
         &self,
-        connector: &tcp::Connector,
         server: &Origin,
         addresses: &[SocketAddr],
-    ) -> (Result<tcp::Link, Fault>, Duration) {
+    ) -> (Result<Winner, Fault>, Duration) {
         loop {
             sleep(limits::QUIC_HEAD_START).await;
-            let started = Instant::now();
-            match connector.open(addresses).await {
-                Ok(stream) => {
-                    let rtt = started.elapsed();
-                    return (
-                        connector.secure(server, stream, rtt).await,
-                        started.elapsed(),
-                    );
-                }
-                Err(error) => self.note_clue("TCP", &error),
+            if let Some(answer) = self.over_tcp(server, addresses).await {
+                return answer;
             }
         }
     }
 
-    /// One attempt at QUIC.
-    pub(crate) async fn quic(
+    /// Tries TCPLS and then plain TLS. If anything answers, also says how long QUIC may still take.
+    async fn over_tcp(
         &self,
+        server: &Origin,
+        addresses: &[SocketAddr],
+    ) -> Option<(Result<Winner, Fault>, Duration)> {
+        let tcpls = timeout(
+            limits::TCPLS_PATIENCE,
+            self.connect(Carrier::Tcpls, server, addresses),
+        );
+        let connector = match (tcpls.await, &self.tcp) {
+            (Ok(Ok(connection)), _) => {
+                return Some((
+                    Ok(Winner::Streams(connection)),
+                    limits::QUIC_CHANCE_AFTER_TCPLS,
+                ));
+            }
+            (_, Some(connector)) => connector,
+            // Another program may hold the TCP port, so only QUIC's failure would be conclusive.
+            (Ok(Err(Fault::Final(error))), None) => {
+                self.note_clue("TCP", &error);
+                return std::future::pending().await;
+            }
+            (_, None) => return None,
+        };
+        let started = Instant::now();
+        let stream = connector.open(addresses).await;
+        let stream = stream
+            .inspect_err(|error| self.note_clue("TCP", error))
+            .ok()?;
+        let link = connector.secure(server, stream, started.elapsed()).await;
+        Some((
+            link.map(Winner::Http),
+            started.elapsed().max(limits::QUIC_SECOND_CHANCE),
+        ))
+    }
+
+    /// One attempt over QUIC or TCPLS.
+    async fn connect(
+        &self,
+        carrier: Carrier,
         server: &Origin,
         addresses: &[SocketAddr],
     ) -> Result<Connection, Fault> {
@@ -218,16 +304,12 @@ impl Dialer {
             let endpoint = self
                 .endpoint(way.remote)
                 .map_err(|error| unusable(&error))?;
-            let config = self.quic.clone();
+            let mut config = self.config.clone();
+            config.carrier(carrier);
             let connecting =
                 endpoint.connect_from(config, &way.options(), way.remote, &server.host);
             let connection = connecting.map_err(|error| unusable(&error))?.await;
-            if let Err(ConnectionError::TimedOut(timeout)) = &connection
-                && let Some(error) = timeout.last_send_error()
-            {
-                self.note_clue("UDP", error);
-            }
-            let connection = connection.map_err(|error| Fault::of_quic(server, &error))?;
+            let connection = connection.map_err(|error| self.explain(carrier, server, &error))?;
             Ok((connection, way))
         });
         let mut last = unusable(&"it has no address");
@@ -239,9 +321,16 @@ impl Dialer {
                         .handshake_info()
                         .map(|info| info.cipher.to_string());
                     tls::check_cipher(&server.to_string(), self.cipher, cipher.as_deref())?;
-                    let (version, address) = (connection.version(), connection.remote_address());
-                    console::detail(format_args!("connected to {address} over {version}"));
+                    let (name, address) =
+                        (transport::name(&connection), connection.remote_address());
+                    console::detail(format_args!("connected to {address} over {name}"));
                     self.paths.spread(&connection, way, server, addresses);
+                    if let Some(controls) = connection.tcpls() {
+                        if let Some(program) = self.program.clone() {
+                            tokio::spawn(tcpls::offer(controls.clone(), program));
+                        }
+                        tokio::spawn(tcpls::watch(controls));
+                    }
                     return Ok(connection);
                 }
                 Err(fault) => return Err(fault),
@@ -250,13 +339,28 @@ impl Dialer {
         Err(last)
     }
 
+    fn explain(&self, carrier: Carrier, server: &Origin, error: &ConnectionError) -> Fault {
+        match error {
+            ConnectionError::TimedOut(timeout) => timeout
+                .last_send_error()
+                .into_iter()
+                .for_each(|error| self.note_clue("UDP", error)),
+            ConnectionError::Tcp(failure) => self.note_clue("TCP", failure),
+            _ => {}
+        }
+        match carrier {
+            Carrier::Quic => Fault::of_quic(server, error),
+            _ => Fault::of_tcpls(server, error),
+        }
+    }
+
     pub(crate) async fn close(&self, code: VarInt) {
         for endpoint in self.endpoints.iter().filter_map(OnceCell::get) {
             transport::close(endpoint, code).await;
         }
     }
 
-    fn note_clue(&self, protocol: &'static str, error: &io::Error) {
+    fn note_clue(&self, protocol: &'static str, error: &dyn std::fmt::Display) {
         self.clues.borrow_mut().insert(protocol, error.to_string());
     }
 

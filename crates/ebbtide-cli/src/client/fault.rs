@@ -5,6 +5,7 @@ use std::io;
 
 use ebbtide::ConnectionError;
 use ebbtide_h3::ErrorKind;
+use rustls::AlertDescription;
 
 use super::Origin;
 use crate::error::{Error, Kind};
@@ -49,6 +50,26 @@ impl Fault {
                 Self::Lost(Error::new(Kind::Connect, message))
             }
             _ => Self::lost(server, error),
+        }
+    }
+
+    /// For a handshake. A server that answers it in TLS and has no TCPLS will not gain any.
+    pub(super) fn of_tcpls(server: &Origin, error: &ConnectionError) -> Self {
+        let alert = match error {
+            ConnectionError::TransportError(error) | ConnectionError::ConnectionClosed(error) => {
+                error.code().tls_alert()
+            }
+            _ => None,
+        };
+        match alert {
+            Some(AlertDescription::NoApplicationProtocol | AlertDescription::ProtocolVersion) => {
+                let message = format!(
+                    "{server} does not speak TCPLS for this command; try --transport auto, and check that \
+                     `perf` meets `perf --serve`, and `get` and `put` meet `serve`"
+                );
+                Self::Final(Error::new(Kind::Connect, message))
+            }
+            _ => Self::of_quic(server, error),
         }
     }
 

@@ -15,7 +15,7 @@ pub(super) enum Link {
 }
 
 impl Link {
-    pub(super) fn over_quic(connection: Connection) -> Self {
+    pub(super) fn http3(connection: Connection) -> Self {
         Self::Http3(ClientConnection::new(
             connection,
             ebbtide_h3::Config::default(),
@@ -27,6 +27,17 @@ impl Link {
             Self::Http3(link) => link.send(request).await?.map(boxed),
             Self::Tcp(link) => link.send(request).await?.map(boxed),
         })
+    }
+
+    /// What to tell the user, if this is not QUIC.
+    pub(super) fn fallback(&self) -> Option<String> {
+        match self {
+            Self::Http3(link) => link
+                .connection()
+                .tcpls()
+                .map(|_| "carrying on over TCPLS".into()),
+            Self::Tcp(link) => Some(format!("falling back to {} over TCP", link.protocol_name())),
+        }
     }
 
     /// Whether it takes new requests.

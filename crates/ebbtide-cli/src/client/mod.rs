@@ -13,6 +13,7 @@ mod reply;
 pub(crate) mod report;
 mod session;
 mod tcp;
+mod tcpls;
 mod upload;
 mod url;
 

@@ -3,13 +3,13 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ebbtide::{Connection, PathHealth};
+use ebbtide::{Carrier, Connection, PathHealth};
 use serde::Serialize;
 
 use super::paths::local_address;
 use super::progress::Progress;
 use crate::error::Error;
-use crate::{tls, units};
+use crate::{tls, transport, units};
 
 #[derive(Serialize)]
 pub(crate) struct Report {
@@ -75,7 +75,7 @@ impl Usage {
         used.retain(|path| path.health != PathHealth::Validating);
         used.sort_by_key(|path| path.id);
         let paths = used.into_iter().map(|path| Path {
-            udp_payload: Some(path.mtu),
+            udp_payload: (connection.carrier() == Carrier::Quic).then_some(path.mtu),
             ..Path::new(
                 local_address(path),
                 path.remote,
@@ -84,7 +84,7 @@ impl Usage {
             )
         });
         Self {
-            transport: Some(connection.version().to_string()),
+            transport: Some(transport::name(connection)),
             cipher: handshake.as_ref().map(|info| info.cipher.to_string()),
             key_exchange: handshake
                 .and_then(|info| info.key_exchange)

@@ -290,12 +290,15 @@ impl Session {
                 self.progress.excused(self.dialer.first(server, race)).await
             }
         };
-        let was_tcp = matches!(*peer, Peer::Reached(Link::Tcp(_)));
-        if let (Ok(Link::Tcp(link)), false) = (&made, was_tcp) {
-            let protocol = link.protocol_name();
-            console::note(format_args!(
-                "no HTTP/3 from {server}; falling back to {protocol} over TCP"
-            ));
+        let before = match &*peer {
+            Peer::Reached(link) => link.fallback(),
+            _ => None,
+        };
+        let fallback = made.as_ref().ok().and_then(Link::fallback);
+        if let Some(news) =
+            fallback.filter(|news| self.dialer.has_choice() && before.as_ref() != Some(news))
+        {
+            console::note(format_args!("no QUIC from {server}; {news}"));
         }
         let next = made.clone().map_or_else(Peer::Hopeless, Peer::Reached);
         if let Peer::Reached(old) = std::mem::replace(&mut *peer, next) {

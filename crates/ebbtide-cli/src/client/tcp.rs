@@ -18,7 +18,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
@@ -68,19 +68,6 @@ impl Connector {
             last = outcome;
         }
         last
-    }
-
-    pub(super) async fn connect(
-        &self,
-        server: &Origin,
-        addresses: &[SocketAddr],
-    ) -> Result<Link, Fault> {
-        let started = Instant::now();
-        let stream = self
-            .open(addresses)
-            .await
-            .map_err(|error| Fault::of_tcp(server, &error))?;
-        self.secure(server, stream, started.elapsed()).await
     }
 
     pub(super) async fn secure(

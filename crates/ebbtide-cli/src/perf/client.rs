@@ -67,7 +67,7 @@ pub(super) async fn measure(
     stop: &mut Stop,
 ) -> Report {
     let connected = tokio::select! {
-        connected = dialer.first(server, async |addresses: &[_]| dialer.quic(server, addresses).await) => connected,
+        connected = dialer.first(server, async |addresses: &[_]| dialer.connection(server, addresses).await) => connected,
         () = stop.requested() => Err(Error::interrupted()),
     };
     let progress = Progress::new();

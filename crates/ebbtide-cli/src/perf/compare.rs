@@ -1,6 +1,6 @@
 //! A bare `perf`: each transport in turn, against a server on a second thread.
 
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
 use std::thread;
 
@@ -14,7 +14,7 @@ use crate::args::{ClientArgs, CommonArgs, PerfArgs, TransportChoice};
 use crate::client::Origin;
 use crate::client::dial::Dialer;
 use crate::error::{Error, Result};
-use crate::serve::host::{Credentials, quic_config};
+use crate::serve::host::{Credentials, bind, quic_config};
 use crate::signals::Stop;
 use crate::tls::{self, Identity, Pin};
 use crate::{console, limits, transport};
@@ -39,6 +39,7 @@ pub(super) async fn run(args: &PerfArgs, stop: &mut Stop) -> Result<()> {
             TransportChoice::V1,
             TransportChoice::V2,
             TransportChoice::Reverso,
+            TransportChoice::Tcpls,
         ],
         named => vec![named],
     };
@@ -89,10 +90,10 @@ impl LocalServer {
             common,
         )?;
         config.alpn(&[ALPN]);
-        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
+        let (socket, listener) = bind((Ipv4Addr::LOCALHOST, 0).into(), false).map_err(failed)?;
         let (address, pin) = (socket.local_addr().map_err(failed)?, credentials.pin());
         let stop = CancellationToken::new();
-        let serving = serve(socket, config, credentials, stop.clone());
+        let serving = serve(socket, listener, config, credentials, stop.clone());
         let thread = thread::Builder::new()
             .name("perf server".into())
             .spawn(move || {
@@ -119,11 +120,13 @@ impl Drop for LocalServer {
 
 async fn serve(
     socket: UdpSocket,
+    listener: TcpListener,
     config: ServerConfig,
     credentials: Arc<Credentials>,
     stop: CancellationToken,
 ) -> Result<()> {
     let endpoint = Endpoint::new(EndpointConfig::default(), Some(config), socket)
+        .and_then(|endpoint| endpoint.listen_tcp(listener).map(|_| endpoint))
         .map_err(|error| Error::io("cannot start a server on loopback", &error))?;
     stop.run_until_cancelled(server::serve(&endpoint, credentials))
         .await;

@@ -7,17 +7,21 @@ use tokio::time::timeout;
 
 use super::{ALPN, DONE, UNAUTHORIZED, payload};
 use crate::args::PerfArgs;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::protocol::BoxError;
-use crate::serve::host::{Carriers, Credentials, Host};
+use crate::serve::host::{Credentials, Host};
 use crate::signals::Stop;
 use crate::{console, limits};
 
 pub(super) async fn run(args: &PerfArgs) -> Result<()> {
     let mut stop = Stop::listen()?;
-    let host = Host::start(&args.server, &args.common, Carriers::Quic, |config| {
+    let mut host = Host::start(&args.server, &args.common, |config| {
         config.alpn(&[ALPN]);
     })?;
+    for listener in std::mem::take(&mut host.listeners) {
+        let listening = host.endpoint.listen_tcp(listener);
+        listening.map_err(|error| Error::io("cannot listen on TCP", &error))?;
+    }
     host.announce(|address| format!("perf {address}"))?;
     tokio::select! {
         () = serve(&host.endpoint, host.credentials.clone()) => {}

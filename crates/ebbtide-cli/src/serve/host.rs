@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::path::Path;
 use std::sync::Arc;
 
 use ebbtide::{Endpoint, EndpointConfig, ServerConfig, VarInt};
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
-use tokio::net::TcpListener;
 
 pub(crate) use super::reload::Credentials;
 use crate::args::{CommonArgs, ServerArgs};
@@ -17,12 +16,6 @@ use crate::error::{Error, Kind, Result};
 use crate::{console, limits, tls, transport};
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Carriers {
-    Quic,
-    QuicAndTcp,
-}
 
 pub(crate) struct Host {
     pub(crate) endpoint: Endpoint,
@@ -42,7 +35,6 @@ impl Host {
     pub(crate) fn start(
         server: &ServerArgs,
         common: &CommonArgs,
-        carriers: Carriers,
         configure: impl FnOnce(&mut ServerConfig),
     ) -> Result<Self> {
         let wanted = if server.listen.is_empty() {
@@ -76,15 +68,15 @@ impl Host {
             let v6_only = wanted
                 .iter()
                 .any(|other| other.is_ipv4() && other.port() == address.port());
-            let (socket, listener) = bind(*address, v6_only, carriers)
-                .map_err(|error| cannot_listen(*address, &error))?;
+            let (socket, listener) =
+                bind(*address, v6_only).map_err(|error| cannot_listen(*address, &error))?;
             addresses.push(
                 socket
                     .local_addr()
                     .map_err(|error| cannot_listen(*address, &error))?,
             );
             sockets.push(socket);
-            listeners.extend(listener);
+            listeners.push(listener);
         }
         if addresses.len() > 1 {
             // A wildcard is no address that a client could use.
@@ -171,11 +163,7 @@ fn endpoint_config(credentials: &Credentials, addresses: &[SocketAddr]) -> Endpo
 }
 
 /// Binds UDP, and TCP on the same port number.
-fn bind(
-    address: SocketAddr,
-    v6_only: bool,
-    carriers: Carriers,
-) -> io::Result<(UdpSocket, Option<TcpListener>)> {
+pub(crate) fn bind(address: SocketAddr, v6_only: bool) -> io::Result<(UdpSocket, TcpListener)> {
     let open = |address: SocketAddr, kind| {
         let socket = Socket::new(Domain::for_address(address), kind, None)?;
         if address.is_ipv6() {
@@ -197,13 +185,10 @@ fn bind(
     };
     loop {
         let udp = UdpSocket::from(open(address, Type::DGRAM)?);
-        if carriers == Carriers::Quic {
-            return Ok((udp, None));
-        }
         attempts -= 1;
         match open(udp.local_addr()?, Type::STREAM) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts > 0 => {}
-            tcp => return Ok((udp, Some(TcpListener::from_std(tcp?.into())?))),
+            tcp => return Ok((udp, tcp?.into())),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod conditions;
 mod download;
+mod hello;
 pub(crate) mod host;
 mod listing;
 mod places;
@@ -14,9 +15,10 @@ mod upload;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use self::host::{Carriers, Host};
+use self::host::Host;
 use self::secrets::Secrets;
 use self::site::{Service, Site};
 use crate::args::ServeArgs;
@@ -33,7 +35,7 @@ pub(crate) async fn run(args: ServeArgs) -> Result<()> {
     files::raise_open_limit();
     let root = args.dir.as_deref().map(files::folder::open).transpose()?;
     let mut stop = Stop::listen()?;
-    let mut host = Host::start(&args.server, &args.common, Carriers::QuicAndTcp, |config| {
+    let mut host = Host::start(&args.server, &args.common, |config| {
         config.alpn(&[ebbtide_h3::ALPN]).early_data(args.early_data);
     })?;
     let secrets = Secrets::new(&args.server, &args.common);
@@ -43,12 +45,24 @@ pub(crate) async fn run(args: ServeArgs) -> Result<()> {
         host.credentials.clone(),
         args.upload,
     )));
+    let listeners = std::mem::take(&mut host.listeners)
+        .into_iter()
+        .map(|listener| {
+            host.endpoint.prepare_tcp_listener(&listener);
+            TcpListener::from_std(listener)
+                .map_err(|error| Error::io("cannot listen on TCP", &error))
+        });
+    let listeners = listeners.collect::<Result<Vec<_>>>()?;
     host.announce(|address| format!("get -r https://{address}/"))?;
 
     let http3 = ebbtide_h3::Server::default();
     let draining = CancellationToken::new();
-    let tcp = tcp::Server::new(host.tls.clone(), service.clone(), draining.clone());
-    let listeners = std::mem::take(&mut host.listeners);
+    let tcp = tcp::Server::new(
+        host.tls.clone(),
+        host.endpoint.clone(),
+        service.clone(),
+        draining.clone(),
+    );
     let serving = async {
         let over_tcp = join_all(listeners.into_iter().map(|listener| tcp.serve(listener)));
         tokio::join!(http3.serve(&host.endpoint, service), over_tcp)

@@ -1,10 +1,12 @@
-//! HTTP/2 and HTTP/1.1 over TCP, for clients without HTTP/3 and for browsers to learn of it.
+//! The TCP port: TCPLS, which the endpoint takes over, and HTTP/2 and HTTP/1.1 for
+//! clients without HTTP/3 and for browsers to learn of it.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
+use ebbtide::Endpoint;
 use futures_util::future::BoxFuture;
 use http::{Request, header};
 use hyper::body::Incoming;
@@ -12,12 +14,13 @@ use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_rustls::server::StartHandshake;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_service::Service as _;
 
+use super::hello::{self, Hello};
 use super::places::{Place, Places};
 use super::site::{Response, Service, set};
 use crate::protocol::BoxError;
@@ -25,7 +28,8 @@ use crate::{console, limits};
 
 #[derive(Clone)]
 pub(super) struct Server {
-    tls: TlsAcceptor,
+    tls: Arc<rustls::ServerConfig>,
+    endpoint: Endpoint,
     service: Service,
     draining: CancellationToken,
     places: Arc<Places>,
@@ -34,12 +38,14 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn new(
         mut tls: rustls::ServerConfig,
+        endpoint: Endpoint,
         service: Service,
         draining: CancellationToken,
     ) -> Self {
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
         Self {
-            tls: Arc::new(tls).into(),
+            tls: Arc::new(tls),
+            endpoint,
             service,
             draining,
             places: Places::new(limits::TCP_CONNECTIONS),
@@ -75,7 +81,7 @@ impl Server {
 
     async fn converse(
         &self,
-        stream: TcpStream,
+        mut stream: TcpStream,
         peer: SocketAddr,
         place: Arc<Place>,
     ) -> Result<(), BoxError> {
@@ -84,7 +90,16 @@ impl Server {
         #[cfg(target_os = "linux")]
         socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(limits::STALL_TIMEOUT))?;
         let port = stream.local_addr()?.port();
-        let handshake = timeout(limits::CONNECT_TIMEOUT, self.tls.accept(stream));
+        let deadline = Instant::now() + limits::CONNECT_TIMEOUT;
+        let hello = timeout_at(deadline, hello::read(&mut stream));
+        let Some(hello) = self.draining.run_until_cancelled(hello).await else {
+            return Ok(());
+        };
+        let accepted = match hello?? {
+            Hello::Tcpls(read) => return Ok(self.endpoint.serve_tcp(stream, &read).await?),
+            Hello::Other(accepted) => StartHandshake::from_parts(*accepted, stream),
+        };
+        let handshake = timeout_at(deadline, accepted.into_stream(self.tls.clone()));
         let Some(stream) = self.draining.run_until_cancelled(handshake).await else {
             return Ok(());
         };

@@ -43,6 +43,8 @@ fn a_file_arrives_whole_on_every_transport_and_cipher() {
         ("reverso", "reverso", "chacha20"),
         ("v1", "v1", "aes256"),
         ("v2", "v2", "aes128"),
+        ("tcpls", "tcpls", "aes256"),
+        ("tcpls", "tcpls", "chacha20"),
     ] {
         let report = home.ok(&format!(
             "get {} --transport {asked} --cipher {cipher}",

@@ -1,12 +1,13 @@
 //! `serve` as any HTTP client sees it, and the TCP side of both ends.
 
 use std::fs::File;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::SocketAddr;
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::support::proxy::Proxy;
 use crate::support::relay::Relay;
 use crate::support::wire::Client;
 use crate::support::{Home, MIB, assert_has, random, snapshot};
@@ -125,23 +126,13 @@ fn folders_have_an_index_page_or_a_listing() {
     );
 }
 
-/// An address where only the server's TCP side can be reached.
+/// An address where neither QUIC nor TCPLS gets through.
 fn tcp_only(server: SocketAddr) -> SocketAddr {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
-    std::thread::spawn(move || {
-        for near in listener.incoming().map(Result::unwrap) {
-            let far = TcpStream::connect(server).unwrap();
-            for (mut from, mut to) in [
-                (near.try_clone().unwrap(), far.try_clone().unwrap()),
-                (far, near),
-            ] {
-                to.set_nodelay(true).unwrap();
-                std::thread::spawn(move || std::io::copy(&mut from, &mut to));
-            }
-        }
-    });
-    address
+    Proxy {
+        censors: true,
+        ..Proxy::default()
+    }
+    .to(server)
 }
 
 #[test]

@@ -10,5 +10,6 @@ mod http;
 mod paths;
 mod perf;
 mod support;
+mod tcpls;
 mod trees;
 mod upload;

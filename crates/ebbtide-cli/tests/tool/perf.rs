@@ -18,7 +18,12 @@ fn a_bare_perf_compares_the_transports() {
         .collect();
     assert_eq!(
         rows,
-        [("v1", 3_000_000), ("v2", 3_000_000), ("reverso", 3_000_000)]
+        [
+            ("v1", 3_000_000),
+            ("v2", 3_000_000),
+            ("reverso", 3_000_000),
+            ("tcpls", 3_000_000)
+        ]
     );
 
     let table = String::from_utf8(home.run("perf --time 0.1").stdout).unwrap();
@@ -26,7 +31,7 @@ fn a_bare_perf_compares_the_transports() {
         .lines()
         .filter_map(|line| line.split(' ').next())
         .collect();
-    assert_eq!(first_column, ["transport", "v1", "v2", "reverso"]);
+    assert_eq!(first_column, ["transport", "v1", "v2", "reverso", "tcpls"]);
     assert_eq!(home.names(""), ["www"]);
 }
 
