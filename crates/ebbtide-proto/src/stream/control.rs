@@ -122,6 +122,7 @@ impl Streams {
             return None;
         }
         let read = stream.buffer.read_offset();
+        stream.window.round_trips = self.receiver.window.round_trips;
         let wanted = stream.window.wanted_size(read, now, rtt);
         if wanted > stream.window.size {
             self.receiver

@@ -1,29 +1,38 @@
 //! What a carrier needs in order to spread streams over several paths.
 
 use super::send::{Fin, unless_reset};
+use super::window::ROUND_TRIPS;
 use super::{DataSink, Offer, Streams};
 use crate::wire::frame::Chunk;
 
 /// The streams that are looked at to estimate how much waits.
 const SAMPLE: usize = 32;
+/// The same for lost ranges.
+const LOST_SAMPLE: usize = 1024;
 
 impl Streams {
-    /// About how many bytes [`write_data`](Self::write_data) has ready. While any must be sent
-    /// again only those count, since all that follows waits for them.
+    /// Widens the receive windows: the others go on delivering, and doubling their pace in slow
+    /// start, while one path repairs a loss from behind a full queue.
+    pub(crate) fn expect_several_paths(&mut self) {
+        self.receiver.window.round_trips = 3 * ROUND_TRIPS;
+    }
+
+    /// About how many bytes [`write_data`](Self::write_data) has ready.
     pub(crate) fn waiting(&self) -> u64 {
         let sender = &self.sender;
         let stream = |id| sender.streams.get(&id);
-        let bytes = if sender.urgent.is_empty() {
-            let sample = sender.fresh.iter().take(SAMPLE).filter_map(stream);
-            let ready = sample.map(|stream| stream.buffer.unsent().min(stream.credit()));
-            let samples = (sender.fresh.len() / SAMPLE).max(1);
-            (ready.sum::<u64>() * samples as u64).min(sender.limit.saturating_sub(sender.sent))
-        } else {
-            let sample = sender.urgent.iter().copied().take(SAMPLE);
-            let lost = sample.filter_map(stream).flat_map(|s| s.buffer.lost());
-            lost.take(SAMPLE).map(|range| range.end - range.start).sum()
-        };
-        bytes.max(self.has_data().into())
+        let sample = sender.fresh.iter().take(SAMPLE).filter_map(stream);
+        let ready = sample.map(|stream| stream.buffer.unsent().min(stream.credit()));
+        let samples = (sender.fresh.len() / SAMPLE).max(1);
+        let fresh =
+            (ready.sum::<u64>() * samples as u64).min(sender.limit.saturating_sub(sender.sent));
+        let urgent = sender.urgent.iter().copied().filter_map(stream);
+        let lost = urgent.take(SAMPLE).flat_map(|stream| stream.buffer.lost());
+        let lost: u64 = lost
+            .take(LOST_SAMPLE)
+            .map(|range| range.end - range.start)
+            .sum();
+        (fresh + lost).max(self.has_data().into())
     }
 
     /// Writes again what is unacknowledged of `chunk`, which was sent before, and leaves the rest

@@ -7,6 +7,10 @@ use crate::VarInt;
 /// Below this, a round trip says more about task scheduling than about the network.
 const MIN_ROUND_TRIP: Duration = Duration::from_millis(1);
 
+/// The round trips of data that a window grows to hold. One is in flight, one covers a sender in
+/// slow start, and the rest covers repairing a loss.
+pub(super) const ROUND_TRIPS: u8 = 4;
+
 #[derive(Debug)]
 pub(super) struct Window {
     pub(super) size: u64,
@@ -16,6 +20,7 @@ pub(super) struct Window {
     epoch: Option<(Instant, u64)>,
     /// Whether an update waits in the control queue.
     pub(super) queued: bool,
+    pub(super) round_trips: u8,
 }
 
 impl Window {
@@ -25,6 +30,7 @@ impl Window {
             limit: size,
             epoch: None,
             queued: false,
+            round_trips: ROUND_TRIPS,
         }
     }
 
@@ -42,8 +48,7 @@ impl Window {
         due
     }
 
-    /// The size that the reader's pace calls for: four round trips of data. One is in flight, one
-    /// covers a sender in slow start, and the rest covers repairing a loss.
+    /// The size that holds its round trips of data at the reader's pace.
     pub(super) fn wanted_size(&mut self, consumed: u64, now: Instant, rtt: Duration) -> u64 {
         let rtt = rtt.max(MIN_ROUND_TRIP);
         let (since, before) = *self.epoch.get_or_insert((now, consumed));
@@ -53,7 +58,7 @@ impl Window {
         }
         self.epoch = Some((now, consumed));
         let per_round_trip = consumed.saturating_sub(before) as f64 * rtt.div_duration_f64(elapsed);
-        ((4.0 * per_round_trip) as u64).max(self.size)
+        ((f64::from(self.round_trips) * per_round_trip) as u64).max(self.size)
     }
 
     /// Moves the limit to a window beyond `consumed`, or to `at_least`, and returns it.

@@ -81,6 +81,7 @@ impl Connection {
                 path.standing.reported = PathHealth::Working;
                 path.local_ids
                     .set_peer_limit(self.peer.active_connection_ids);
+                self.streams.expect_several_paths();
                 self.report_path(now, Event::PathOpened(self.path.id));
             }
             _ => {}
