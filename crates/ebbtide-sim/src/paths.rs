@@ -1,5 +1,6 @@
 //! Several paths between the two hosts, and downloads that measure what they bring.
 
+use std::cmp::Reverse;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -164,17 +165,26 @@ impl Trial {
 
     /// How many times faster than on the best network alone that is.
     pub fn speed_up(&self, bytes: u64) -> f64 {
-        let is_new = |n: &usize| {
-            let shape = |network: &Conditions| (network.rate, network.delay, network.queue);
-            *n == 0 || shape(&self.networks[*n]) != shape(&self.networks[0])
-        };
-        let alone = (0..self.networks.len())
-            .filter(is_new)
-            .map(|n| self.alone(n).time(bytes));
-        alone
-            .min()
-            .expect("a network")
-            .div_duration_f64(self.time(bytes))
+        let mut order: Vec<_> = (0..self.networks.len()).collect();
+        order.dedup_by_key(|n| {
+            (
+                self.networks[*n].rate,
+                self.networks[*n].delay,
+                self.networks[*n].queue,
+            )
+        });
+        order.sort_by_key(|n| Reverse(self.networks[*n].rate));
+        let mut best = Duration::MAX;
+        for n in order {
+            // A network whose rate rules it out need not be tried.
+            let least = self.networks[n]
+                .rate
+                .map_or(0.0, |rate| 8.0 * bytes as f64 / rate as f64);
+            if least < best.as_secs_f64() {
+                best = best.min(self.alone(n).time(bytes));
+            }
+        }
+        best.div_duration_f64(self.time(bytes))
     }
 
     /// Downloads `bytes`, with `outage` deciding before each step which networks drop everything.

@@ -8,6 +8,7 @@ mod caps;
 mod frame_rules;
 mod handshake_rules;
 mod hazards;
+mod multipath;
 mod negotiation;
 mod noise;
 mod sender_rules;

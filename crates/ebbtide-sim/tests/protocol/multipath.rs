@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ebbtide_proto::scheduler::Policy;
 use ebbtide_proto::{
     Addresses, ConnectionError, Event, PathClosure, PathError, PathHealth, PathId, PathStatus,
     Side, TransportConfig, WhenFull,
@@ -347,7 +348,7 @@ fn a_datagram_fits_every_path_and_arrives_once() {
         ..Conditions::default()
     });
     let mut sim = Sim::with_networks(0, &networks);
-    sim.transport(|config| config.scheduler(ebbtide_proto::scheduler::Policy::Redundant));
+    sim.transport(|config| config.scheduler(Policy::Redundant));
     let pair = settled(&mut sim);
     assert!(sim.end(pair, Side::Server).max_datagram_size() > Some(1400));
     sim.open_path(pair, 1);
@@ -506,5 +507,34 @@ fn a_migration_under_load_copes_with_either_network_being_dead() {
         assert!(took(&mut sim, Side::Client, &outcome));
         assert_eq!(sim.end(pair, Side::Client).addresses(), addresses(1 - dead));
         assert!(pump_for(&mut sim, &mut transfer, ms(1000)) > 2_500_000);
+    }
+}
+
+#[test]
+fn two_paths_may_share_their_addresses_and_so_a_batch() {
+    for mut sim in sims() {
+        let pair = settled(&mut sim);
+        sim.open_path(pair, 0);
+        download(&mut sim, pair, 3_000_000);
+        assert!(
+            sent_by_path(&mut sim, pair)
+                .iter()
+                .all(|bytes| *bytes > 500_000)
+        );
+        assert_eq!(sim.end(pair, Side::Client).stats().packets_dropped, 0);
+    }
+}
+
+#[test]
+fn a_socket_that_refuses_a_size_lowers_the_mtu_of_every_path_that_uses_it() {
+    for (mut sim, pair, _) in two_paths() {
+        sim.server.local_mtu = 1300;
+        download(&mut sim, pair, 3_000_000);
+        for path in sim.end(pair, Side::Server).paths() {
+            assert!(
+                (1250..=1300).contains(&path.mtu) && path.bytes_sent > 500_000,
+                "{path:?}"
+            );
+        }
     }
 }

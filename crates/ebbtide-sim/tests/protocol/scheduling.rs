@@ -18,6 +18,15 @@ fn two_like_paths_carry_nearly_twice_as_much_as_one() {
 }
 
 #[test]
+fn a_second_path_never_costs_more_than_a_twentieth() {
+    let trials = (0..100).map(|seed| (Trial::unequal(seed).speed_up(10 * MB), seed));
+    let slower: Vec<_> = trials
+        .filter(|(speed_up, _)| 1.0 / speed_up > 1.05)
+        .collect();
+    assert_eq!(slower, []);
+}
+
+#[test]
 fn the_median_speed_up_on_equal_paths_is_over_nine_fifths() {
     let mut speed_ups: Vec<_> = (0..21)
         .map(|seed| Trial::equal(seed).speed_up(10 * MB))

@@ -28,6 +28,7 @@ impl Parameters {
     pub(crate) const INITIAL_SOURCE_ID: u64 = 0x0f;
     pub(crate) const RETRY_SOURCE_ID: u64 = 0x10;
     pub(crate) const VERSION_INFORMATION: u64 = 0x11;
+    pub(crate) const MAX_PATH_ID: u64 = 0x3e;
 
     /// Valid ones for the peer in `rig`, with room for streams and datagrams.
     fn new(rig: &Rig) -> Self {

@@ -32,6 +32,17 @@ pub(crate) const HANDSHAKE_DONE: u64 = 0x1e;
 pub(crate) const IMMEDIATE_ACK: u64 = 0x1f;
 pub(crate) const DATAGRAM: u64 = 0x31;
 pub(crate) const ACK_FREQUENCY: u64 = 0xaf;
+pub(crate) const PATH_ACK: u64 = 0x3e;
+pub(crate) const PATH_ACK_ECN: u64 = 0x3f;
+pub(crate) const PATH_ABANDON: u64 = 0x3e75;
+pub(crate) const PATH_STATUS_BACKUP: u64 = 0x3e76;
+pub(crate) const PATH_STATUS_AVAILABLE: u64 = 0x3e77;
+pub(crate) const PATH_NEW_CONNECTION_ID: u64 = 0x3e78;
+pub(crate) const PATH_RETIRE_CONNECTION_ID: u64 = 0x3e79;
+pub(crate) const MAX_PATH_ID: u64 = 0x3e7a;
+pub(crate) const PATHS_BLOCKED: u64 = 0x3e7b;
+pub(crate) const PATH_CIDS_BLOCKED: u64 = 0x3e7c;
+pub(crate) const ADDRESSES: u64 = 0xebb7_1de1;
 
 pub(crate) const MAX_VARINT: u64 = (1 << 62) - 1;
 
@@ -115,6 +126,16 @@ impl Frame {
             fields.extend([pair[0][0] - extra(pair[0]) - pair[1][0] - 2, extra(pair[1])]);
         }
         Self::new(ACK, &fields)
+    }
+
+    /// The multipath form of an ACK, NEW_CONNECTION_ID or RETIRE_CONNECTION_ID frame.
+    pub(crate) fn for_path(mut self, path: u64) -> Self {
+        self.kind = match self.kind {
+            ACK | ACK_ECN => self.kind - ACK + PATH_ACK,
+            _ => self.kind - NEW_CONNECTION_ID + PATH_NEW_CONNECTION_ID,
+        };
+        self.numbers.insert(0, path);
+        self
     }
 
     /// The packets that an ACK frame names; none for another frame.
@@ -209,8 +230,22 @@ impl<'a> Cursor<'a> {
     }
 
     fn frame(&mut self) -> Frame {
-        let kind = self.varint();
+        let plain = match self.varint() {
+            kind @ (PATH_ACK | PATH_ACK_ECN) => kind - PATH_ACK + ACK,
+            PATH_NEW_CONNECTION_ID => NEW_CONNECTION_ID,
+            kind => return self.frame_of(kind),
+        };
+        let path = self.varint();
+        self.frame_of(plain).for_path(path)
+    }
+
+    fn frame_of(&mut self, kind: u64) -> Frame {
         let numbers = match kind {
+            MAX_PATH_ID | PATHS_BLOCKED => 1,
+            PATH_ABANDON
+            | PATH_STATUS_BACKUP
+            | PATH_STATUS_AVAILABLE
+            | PATH_RETIRE_CONNECTION_ID => 2,
             PADDING | PING | NEW_TOKEN | HANDSHAKE_DONE | IMMEDIATE_ACK => 0,
             PATH_CHALLENGE | PATH_RESPONSE | 0x30 | DATAGRAM => 0,
             0x08..=0x0f => 1 + (kind >> 2 & 1),

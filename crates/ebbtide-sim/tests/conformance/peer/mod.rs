@@ -34,6 +34,7 @@ pub(crate) mod code {
     pub(crate) const APPLICATION_ERROR: u64 = 0x0c;
     pub(crate) const CRYPTO_BUFFER_EXCEEDED: u64 = 0x0d;
     pub(crate) const KEY_UPDATE_ERROR: u64 = 0x0e;
+    pub(crate) const NO_VIABLE_PATH: u64 = 0x10;
     pub(crate) const VERSION_NEGOTIATION_ERROR: u64 = 0x11;
     pub(crate) const UNEXPECTED_MESSAGE: u64 = 0x10a;
     pub(crate) const DECRYPT_ERROR: u64 = 0x133;

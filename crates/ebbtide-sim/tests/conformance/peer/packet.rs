@@ -23,6 +23,7 @@ pub(crate) enum Kind {
 pub(crate) struct Packet {
     pub(crate) version: Version,
     pub(crate) kind: Kind,
+    pub(crate) path: u64,
     pub(crate) number: u64,
     /// The two reserved bits of the first byte.
     pub(crate) reserved: u8,
@@ -43,6 +44,7 @@ impl Packet {
         Self {
             version,
             kind,
+            path: 0,
             number,
             reserved: 0,
             updated: false,
@@ -147,7 +149,10 @@ impl Keys {
         let iv = [vec![0; 4], self.derive(&secret, "iv", 12)].concat();
         let iv = u128::from_be_bytes(iv.try_into().unwrap());
         let key = gcm(&self.derive(&secret, "key", 16));
-        (key, nonce(iv ^ u128::from(packet.number)))
+        (
+            key,
+            nonce(iv ^ u128::from(packet.path) << 64 ^ u128::from(packet.number)),
+        )
     }
 }
 
@@ -159,11 +164,31 @@ pub(crate) struct Session {
     pub(crate) keyed_by: Vec<u8>,
     /// The ID that each side is reached by, once known.
     pub(crate) ids: [Option<Vec<u8>>; 2],
+    /// The path of each ID that a side has issued for multipath, in order.
+    path_ids: [Vec<(u64, Vec<u8>)>; 2],
 }
 
 impl Session {
     pub(crate) fn id(&self, side: Side) -> &[u8] {
         self.ids[side as usize].as_ref().unwrap_or(&self.keyed_by)
+    }
+
+    /// Learns the IDs that `issuer` gives out in a packet.
+    pub(crate) fn note_ids(&mut self, issuer: Side, frames: &[Frame]) {
+        let new = frames
+            .iter()
+            .filter(|frame| frame.kind == frame::PATH_NEW_CONNECTION_ID);
+        self.path_ids[issuer as usize]
+            .extend(new.map(|frame| (frame.numbers[0], frame.strings[1].clone())));
+    }
+
+    /// The first ID that `side` is reached by on a path.
+    pub(crate) fn path_id(&self, side: Side, path: u64) -> &[u8] {
+        let mut issued = self.path_ids[side as usize].iter();
+        match path {
+            0 => self.id(side),
+            _ => &issued.find(|id| id.0 == path).expect("an issued ID").1,
+        }
     }
 
     fn keys(&self, sender: Side, packet: &Packet, keyed_by: &[u8]) -> Option<Keys> {
@@ -207,7 +232,7 @@ impl Session {
         let mut bytes = match packet.kind {
             Kind::OneRtt => {
                 let bits = packet.reserved << 3 | u8::from(packet.updated) << 2;
-                [&[0x43 | bits], self.id(!sender)].concat()
+                [&[0x43 | bits], self.path_id(!sender, packet.path)].concat()
             }
             kind => {
                 let mut header = self.typed_header(sender, packet.version, kind as u8);
@@ -272,8 +297,12 @@ impl Session {
         }
         let mut packet = Packet::new(version, Kind::OneRtt, 0, &[]);
         let pn_offset = 1 + self.id(!sender).len();
+        let mut issued = self.path_ids[!sender as usize].iter();
+        let addressed = issued.find(|(_, id)| rest.get(1..pn_offset) == Some(id));
+        packet.path = addressed.map_or(0, |(path, _)| *path);
         let keys = self.keys(sender, &packet, &[]);
         if keys.is_some_and(|keys| unseal(&keys, &mut packet, rest, pn_offset).is_some()) {
+            self.note_ids(sender, &packet.frames());
             packets.push(packet);
         }
         packets
