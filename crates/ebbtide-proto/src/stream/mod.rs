@@ -31,6 +31,7 @@ mod recv;
 mod recv_buffer;
 mod send;
 mod send_buffer;
+mod spares;
 mod spread;
 mod window;
 mod write;
@@ -232,7 +233,8 @@ impl Streams {
 
     fn create(&mut self, id: StreamId) {
         if self.has(id, Half::Sending) {
-            self.sender.create(id, self.side);
+            self.sender
+                .create(id, self.side, self.receiver.memory.pool());
         }
         if self.has(id, Half::Receiving) {
             self.receiver.create(id, self.config.stream_window);

@@ -1,12 +1,15 @@
-//! The memory that an endpoint's connections share for received data.
+//! The memory that an endpoint's connections share for their streams.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 
+use super::recv::Recv;
+use super::send::Send;
+use super::spares::Spares;
 use crate::limits::{BLOCK_SIZES, POOLED_BLOCKS, RECEIVE_BUFFER};
 use crate::lock;
 
@@ -16,6 +19,8 @@ pub(crate) struct Pool {
     free: Mutex<[VecDeque<BytesMut>; BLOCK_SIZES.len()]>,
     /// What is left of the endpoint's budget for growing receive windows.
     budget: AtomicU64,
+    pub(super) sending: Spares<Send>,
+    pub(super) receiving: Spares<Recv>,
 }
 
 /// One allocation of receive memory.
@@ -30,6 +35,16 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    /// Splits off the first `len` bytes, never to be written again.
+    #[inline]
+    pub(super) fn lend(&mut self, len: usize) -> Bytes {
+        // Sharing an allocation takes another, which only a pooled block needs.
+        match len == self.data.len() && class_of(self.size).is_none() {
+            true => std::mem::take(&mut self.data).freeze(),
+            false => self.data.split_to(len).freeze(),
+        }
+    }
+
     /// `handle` comes from a block of `size`. Makes that block whole again, if no other part of
     /// it is in use.
     fn reclaim(handle: &mut BytesMut, size: usize) -> bool {
@@ -50,6 +65,8 @@ impl Pool {
         Arc::new(Self {
             free: Mutex::default(),
             budget: AtomicU64::new(budget),
+            sending: Spares::default(),
+            receiving: Spares::default(),
         })
     }
 
@@ -112,6 +129,10 @@ impl Memory {
             allocated: 0,
             reserved: 0,
         }
+    }
+
+    pub(super) fn pool(&self) -> &Pool {
+        &self.pool
     }
 
     pub(super) fn allocated(&self) -> u64 {

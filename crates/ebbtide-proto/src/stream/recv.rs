@@ -109,8 +109,10 @@ impl Receiver {
     }
 
     pub(super) fn create(&mut self, id: StreamId, window: u64) {
-        let stream = Recv {
-            buffer: RecvBuffer::default(),
+        let stream = self.memory.pool().receiving.boxed(|spare| Recv {
+            buffer: spare
+                .map(|spare| std::mem::take(&mut spare.buffer))
+                .unwrap_or_default(),
             window: Window::new(window),
             state: State::Open,
             final_size: None,
@@ -118,8 +120,8 @@ impl Receiver {
             credited: 0,
             wake_at: 1,
             busy: false,
-        };
-        self.streams.insert(id, Box::new(stream));
+        });
+        self.streams.insert(id, stream);
     }
 
     fn drop_spare(&mut self) {
@@ -387,7 +389,8 @@ impl Streams {
 
     pub(super) fn close_recv(&mut self, id: StreamId) {
         if let Some(mut stream) = self.receiver.streams.remove(&id) {
-            stream.buffer.clear(&mut self.receiver.memory);
+            stream.buffer.recycle(&mut self.receiver.memory);
+            self.receiver.memory.pool().receiving.keep(stream);
             if self.receiver.streams.is_empty() {
                 self.receiver.drop_spare();
             }

@@ -351,7 +351,7 @@ impl RecvBuffer {
         let Some(first) = self.spans.front_mut() else {
             return Bytes::new();
         };
-        let lent = first.block.data.split_to(len).freeze();
+        let lent = first.block.lend(len);
         self.on_read(len, memory);
         lent
     }
@@ -414,6 +414,15 @@ impl RecvBuffer {
         }
         self.spans.push_front(merged);
         moved
+    }
+
+    /// Gives back every block, and starts afresh for another stream.
+    pub(super) fn recycle(&mut self, memory: &mut Memory) {
+        (self.spans.drain(..)).for_each(|span| memory.give(span.block));
+        *self = Self {
+            spans: super::spares::reuse(&mut self.spans),
+            ..Self::default()
+        };
     }
 
     /// Gives back every block, and forgets whatever was unread.

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::pinned::Lane;
+use super::pool::Pool;
 use super::queue::SendQueue;
 use super::send_buffer::SendBuffer;
 use super::{Control, Dir, Half, StreamId, StreamMap, Streams};
@@ -176,15 +177,15 @@ pub(super) fn unless_reset(streams: &mut StreamMap<Send>, id: StreamId) -> Optio
 }
 
 impl Sender {
-    pub(super) fn create(&mut self, id: StreamId, side: Side) {
-        let limit = self.initial_limit(id, side);
-        self.streams.insert(
-            id,
-            Box::new(Send {
-                limit,
-                ..Send::default()
-            }),
-        );
+    pub(super) fn create(&mut self, id: StreamId, side: Side, pool: &Pool) {
+        let stream = pool.sending.boxed(|spare| Send {
+            buffer: spare
+                .map(|spare| std::mem::take(&mut spare.buffer))
+                .unwrap_or_default(),
+            limit: self.initial_limit(id, side),
+            ..Send::default()
+        });
+        self.streams.insert(id, stream);
     }
 
     fn initial_limit(&self, id: StreamId, side: Side) -> u64 {
@@ -514,13 +515,12 @@ impl Streams {
 
     fn close_send(&mut self, id: StreamId) {
         self.events.push_back(Event::Finished(id));
-        if self
-            .sender
-            .streams
-            .remove(&id)
-            .is_some_and(|stream| stream.is_starved)
-        {
-            self.sender.starved.retain(|other| *other != id);
+        if let Some(mut stream) = self.sender.streams.remove(&id) {
+            if stream.is_starved {
+                self.sender.starved.retain(|other| *other != id);
+            }
+            stream.buffer = stream.buffer.recycle();
+            self.receiver.memory.pool().sending.keep(stream);
         }
         self.on_half_closed(id);
     }

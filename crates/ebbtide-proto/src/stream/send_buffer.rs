@@ -194,6 +194,14 @@ impl SendBuffer {
         self.boundaries.clear();
     }
 
+    /// An empty buffer with the allocation of this one's queue.
+    pub(super) fn recycle(&mut self) -> Self {
+        Self {
+            chunks: super::spares::reuse(&mut self.chunks),
+            ..Self::default()
+        }
+    }
+
     /// Drops all data, and keeps only how much of it was sent.
     pub(crate) fn abandon(&mut self) {
         let sent = self.sent;

@@ -3,6 +3,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
+use socket2::SockRef;
+
 /// Full batches between two looks at the kernel's counter.
 const CHECK_INTERVAL: u32 = 64;
 
@@ -25,7 +27,7 @@ impl DropWatch {
     }
 
     /// Called when the socket had a backlog. Returns whether it warned.
-    pub(super) fn check(&self, socket: &tokio::net::UdpSocket) -> bool {
+    pub(super) fn check(&self, socket: SockRef<'_>) -> bool {
         let due = self.watching.load(Relaxed)
             && self
                 .full_batches
@@ -46,7 +48,7 @@ impl DropWatch {
 }
 
 #[cfg(target_os = "linux")]
-fn dropped(socket: &tokio::net::UdpSocket) -> u32 {
+fn dropped(socket: SockRef<'_>) -> u32 {
     use std::os::fd::AsRawFd;
 
     let mut counters = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
@@ -66,7 +68,7 @@ fn dropped(socket: &tokio::net::UdpSocket) -> u32 {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn dropped(_: &tokio::net::UdpSocket) -> u32 {
+fn dropped(_: SockRef<'_>) -> u32 {
     0
 }
 
@@ -83,7 +85,7 @@ mod tests {
         let watch = DropWatch::new(4096, 1 << 20);
         let warnings = |watch: &DropWatch| {
             (0..4 * CHECK_INTERVAL)
-                .filter(|_| watch.check(&socket))
+                .filter(|_| watch.check((&socket).into()))
                 .count()
         };
         assert_eq!(warnings(&watch), 0);

@@ -10,6 +10,7 @@ pub use ebbtide_proto::Ecn;
 mod drops;
 mod port;
 mod udp;
+mod watch;
 
 pub(crate) use self::port::{Port, Sent, is_unreachable};
 pub(crate) use self::udp::{UdpSocket, bind};

@@ -9,6 +9,7 @@ use socket2::{Domain, Protocol, SockRef, Type};
 use tokio::io::Interest;
 
 use super::drops::DropWatch;
+use super::watch::Watched;
 use super::{Ecn, Outgoing, Received, Socket};
 
 /// What we ask the kernel to buffer each way: a few milliseconds at full speed. It may grant less.
@@ -34,7 +35,7 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
 
 #[derive(Debug)]
 pub(crate) struct UdpSocket {
-    io: tokio::net::UdpSocket,
+    io: Watched,
     state: UdpSocketState,
     /// As first reported: one peer's failure must not switch GSO off for all.
     max_segments: usize,
@@ -56,7 +57,7 @@ impl UdpSocket {
         tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
         Ok(Self {
             max_segments: state.max_gso_segments(),
-            io: tokio::net::UdpSocket::from_std(socket)?,
+            io: Watched::new(socket)?,
             state,
             drops,
         })
@@ -72,15 +73,14 @@ impl Socket for UdpSocket {
             segment_size: Some(outgoing.segment_size),
             src_ip: outgoing.source,
         };
-        let send = || self.state.try_send((&self.io).into(), &transmit);
+        let send = || self.state.try_send(self.io.socket().into(), &transmit);
         // There is nearly always room, so try before asking the reactor.
         let mut result = send();
         while result
             .as_ref()
             .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         {
-            ready!(self.io.poll_send_ready(cx))?;
-            result = self.io.try_io(Interest::WRITABLE, send);
+            result = ready!(self.io.poll_io(cx, Interest::WRITABLE, send));
         }
         Poll::Ready(result)
     }
@@ -99,11 +99,10 @@ impl Socket for UdpSocket {
             .min(quinn_udp::BATCH_SIZE);
         let mut count = 0;
         while count == 0 {
-            ready!(self.io.poll_recv_ready(cx))?;
-            let result = self.io.try_io(Interest::READABLE, || {
-                count = self
-                    .state
-                    .recv((&self.io).into(), &mut buffers[..wanted], &mut metas)?;
+            let result = self.io.poll_io(cx, Interest::READABLE, || {
+                count =
+                    self.state
+                        .recv(self.io.socket().into(), &mut buffers[..wanted], &mut metas)?;
                 // A short batch has emptied the queue; saying so saves the call that would find out.
                 if count < wanted {
                     Err(io::ErrorKind::WouldBlock.into())
@@ -111,12 +110,12 @@ impl Socket for UdpSocket {
                     Ok(())
                 }
             });
-            match result {
+            match ready!(result) {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
                     return Poll::Ready(Err(error));
                 }
                 Err(_) => {}
-                Ok(()) => _ = self.drops.check(&self.io),
+                Ok(()) => _ = self.drops.check(self.io.socket().into()),
             }
         }
         for (out, meta) in received.iter_mut().zip(&metas[..count]) {
@@ -138,7 +137,7 @@ impl Socket for UdpSocket {
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.local_addr()
+        self.io.socket().local_addr()
     }
 
     fn max_segments(&self) -> usize {
