@@ -1,6 +1,6 @@
 //! TLS's exporter (RFC 8446 §7.5), for a connection that no longer has its rustls session.
 
-use aws_lc_rs::{digest, hkdf};
+use ring::{digest, hkdf};
 use zeroize::Zeroizing;
 
 use super::aead::Cipher;

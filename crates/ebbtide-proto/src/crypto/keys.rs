@@ -1,6 +1,8 @@
 //! Derives packet and header keys from TLS secrets (RFC 9001 §5, RFC 9369 §3.3).
+//!
+//! A handshake expands some thirty labels. ring does that without allocating, unlike aws-lc-rs.
 
-use aws_lc_rs::hkdf;
+use ring::hkdf;
 use zeroize::Zeroizing;
 
 use super::aead::{Cipher, CryptoBackend, PacketKey, Serial};

@@ -6,7 +6,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use aws_lc_rs::hmac;
+use ring::hmac;
 
 use super::aead::{Cipher, CryptoBackend, PacketKey};
 use crate::Version;

@@ -1,6 +1,6 @@
 //! What is derived from a TLS connection's secrets: record keys and join proofs.
 
-use aws_lc_rs::{digest, hkdf, hmac};
+use ring::{digest, hkdf, hmac};
 use zeroize::Zeroizing;
 
 use crate::Side;
