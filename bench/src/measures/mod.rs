@@ -40,7 +40,7 @@ impl Plan {
     /// Those of `able` that were asked for.
     fn stacks(&self, able: &[Stack]) -> Result<Vec<Stack>> {
         if let Some(stack) = self.stacks.iter().find(|stack| !stack.is_built()) {
-            bail!("{stack} needs `--features rivals`");
+            bail!("{stack} is not in this build: use bench/run");
         }
         let is_wanted = |stack: &Stack| self.stacks.is_empty() || self.stacks.contains(stack);
         let built = able.iter().copied().filter(|stack| stack.is_built());
