@@ -94,7 +94,10 @@ impl Driver {
             (agenda.changed, agenda.driver) = (false, None);
             self.agenda.append(&mut agenda.connections);
         }
-        let due = self.postponed.len().min(TURN_TASKS);
+        // A task that waits on many streams may be queued again and again, so a long queue
+        // shrinks in proportion.
+        let waiting = self.postponed.len();
+        let due = waiting.min(TURN_TASKS.max(waiting / 4));
         self.postponed.drain(..due).for_each(Waker::wake);
         let ports = lock(&self.shared.state).ports.clone();
         for port in ports.iter() {
