@@ -39,7 +39,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-fn verdict(ratio: Median, goal: f64) -> &'static str {
+pub fn verdict(ratio: Median, goal: f64) -> &'static str {
     match (ratio.value >= goal, ratio.low < goal && goal <= ratio.high) {
         (true, false) => "Met",
         (true, true) => "Met, within the noise",

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use ebbtide::Side;
+use ebbtide_proto::ReceiveBuffer;
 
 use crate::payload::Payload;
 use crate::stack::{Kind, Setup, Stack};
@@ -22,6 +23,8 @@ pub const MAX_BATCH_BYTES: usize = 65_507;
 #[derive(Default)]
 pub struct Batch {
     buffer: Vec<u8>,
+    /// Takes the place of `buffer` on the way to Ebbtide, whose driver reads sockets into these.
+    kept: Option<ReceiveBuffer>,
     len: usize,
     /// The length of each datagram; the last may be shorter.
     pub stride: usize,
@@ -29,7 +32,11 @@ pub struct Batch {
 
 impl Batch {
     pub fn data(&mut self) -> &mut [u8] {
-        &mut self.buffer[..self.len]
+        let len = self.len;
+        match &mut self.kept {
+            Some(kept) => &mut kept.space()[..len],
+            None => &mut self.buffer[..len],
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -37,6 +44,9 @@ impl Batch {
     }
 
     fn space(&mut self) -> &mut [u8] {
+        if let Some(kept) = &mut self.kept {
+            return &mut kept.space()[..MAX_BATCH_BYTES];
+        }
         self.buffer.resize(MAX_BATCH_BYTES, 0);
         &mut self.buffer
     }
@@ -67,6 +77,17 @@ pub trait Core {
 
     /// A server that has no connection accepts one.
     fn receive(&mut self, now: Instant, datagrams: &mut [u8], stride: usize) -> Result<()>;
+
+    /// The same for a batch from [`new_batch`](Self::new_batch).
+    fn receive_batch(&mut self, now: Instant, batch: &mut Batch) -> Result<()> {
+        let stride = batch.stride;
+        self.receive(now, batch.data(), stride)
+    }
+
+    /// Memory for datagrams on their way to this end.
+    fn new_batch(&self) -> Batch {
+        Batch::default()
+    }
 
     /// Fills `batch` with up to `count` datagrams, and returns whether there were any.
     fn transmit(&mut self, now: Instant, batch: &mut Batch, count: usize) -> Result<bool>;

@@ -43,17 +43,8 @@ impl Ours {
             idle: Vec::new(),
         })
     }
-}
 
-impl Core for Ours {
-    fn connect(&mut self, now: Instant) -> Result<()> {
-        let (config, addresses) = (self.client.clone(), self.addresses);
-        self.current = Some(self.endpoint.connect(now, config, addresses, SERVER_NAME)?);
-        Ok(())
-    }
-
-    fn receive(&mut self, now: Instant, datagrams: &mut [u8], stride: usize) -> Result<()> {
-        let mut datagrams = Datagrams::new(self.addresses, Ecn::NotEct, datagrams, stride);
+    fn take(&mut self, now: Instant, mut datagrams: Datagrams<'_>) -> Result<()> {
         while let Some(routed) = self.endpoint.route(now, &mut datagrams) {
             match (routed, &mut self.current) {
                 (Routed::Connection(_, run), Some((_, connection))) => connection.receive(now, run),
@@ -75,6 +66,37 @@ impl Core for Ours {
             }
         }
         Ok(())
+    }
+}
+
+impl Core for Ours {
+    fn connect(&mut self, now: Instant) -> Result<()> {
+        let (config, addresses) = (self.client.clone(), self.addresses);
+        self.current = Some(self.endpoint.connect(now, config, addresses, SERVER_NAME)?);
+        Ok(())
+    }
+
+    fn receive(&mut self, now: Instant, datagrams: &mut [u8], stride: usize) -> Result<()> {
+        let datagrams = Datagrams::new(self.addresses, Ecn::NotEct, datagrams, stride);
+        self.take(now, datagrams)
+    }
+
+    fn receive_batch(&mut self, now: Instant, batch: &mut Batch) -> Result<()> {
+        let (len, stride) = (batch.len, batch.stride);
+        match &mut batch.kept {
+            Some(kept) => self.take(
+                now,
+                kept.datagrams(self.addresses, Ecn::NotEct, len, stride),
+            ),
+            None => self.receive(now, batch.data(), stride),
+        }
+    }
+
+    fn new_batch(&self) -> Batch {
+        Batch {
+            kept: Some(self.endpoint.receive_buffer()),
+            ..Batch::default()
+        }
     }
 
     fn transmit(&mut self, now: Instant, batch: &mut Batch, count: usize) -> Result<bool> {

@@ -98,6 +98,9 @@ impl Pair {
         let (client, server) = (&mut *self.client, &mut *self.server);
         let (unread, copied) = (self.received.remaining(), client.bytes_copied());
         let (mut cost, mut idle_steps) = (Cost::default(), 0);
+        // One more than the flight fills, since a short packet ends a batch early.
+        let batches = 0..=flight.div_ceil(MAX_BATCH_BYTES / UDP_PAYLOAD);
+        self.data.batches = batches.map(|_| client.new_batch()).collect();
         clock.lap();
         while cost.packets < packets as f64 {
             server.write(&mut self.sent)?;
@@ -198,7 +201,7 @@ impl Flight {
     fn deliver(&mut self, core: &mut dyn Core, now: Instant) -> Result<()> {
         self.batches[..self.filled]
             .iter_mut()
-            .try_for_each(|batch| core.receive(now, &mut batch.buffer[..batch.len], batch.stride))
+            .try_for_each(|batch| core.receive_batch(now, batch))
     }
 
     fn reorder(&mut self, probability: f64, rng: &mut fastrand::Rng) {
@@ -235,6 +238,7 @@ mod tests {
             pair.download(2000, 10, 0.0).unwrap().share_copied
         };
         assert!(share_copied(Stack::ReversoAwsLc).unwrap() < 0.05);
+        assert!(share_copied(Stack::ReversoRing).unwrap() < 0.05);
         assert!(share_copied(Stack::V1InPlace).unwrap() > 0.95);
         assert_eq!(share_copied(Stack::Quinn), None);
     }

@@ -12,6 +12,9 @@ use super::Plan;
 use crate::payload::Payload;
 use crate::process::{Cpu, Process, pinned};
 use crate::summary::{Median, interleave};
+use crate::targets::verdict;
+
+const GOAL: f64 = 0.75;
 
 #[derive(Deserialize)]
 struct Listening {
@@ -70,5 +73,7 @@ pub fn compare(plan: &Plan, tool: &Path, max_udp_payload: Option<u16>) -> Result
         );
         println!("| {} | {median} | {ratio} |", arguments[0]);
     }
+    let ratio = Median::of_ratios(&goodputs[1], &goodputs[0]);
+    println!("\nTarget for get, {GOAL} of perf: {}", verdict(ratio, GOAL));
     Ok(())
 }
