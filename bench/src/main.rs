@@ -63,6 +63,8 @@ enum Command {
         #[arg(long, value_enum, default_value_t = Direction::Download)]
         direction: Direction,
     },
+    /// The same for TCPLS, beside rustls over TCP.
+    Tcpls,
     /// The client's CPU time at 1 Gbit/s, with and without batched socket calls.
     Gigabit,
     /// The rate and latency of 100-byte requests.
@@ -107,6 +109,7 @@ impl Command {
             Self::Memory { batch } => return memory::compare(plan, batch.into()),
             Self::Page => return page::compare(plan),
             Self::Loopback { direction } => return loopback::goodput(plan, direction),
+            Self::Tcpls => return loopback::tcpls(plan),
             Self::Requests => return loopback::requests(plan),
             Self::Scale => return loopback::scale(plan),
             Self::Handshakes => return connections::handshakes(plan),
@@ -135,7 +138,12 @@ fn all(plan: &Plan, thin: Option<PathBuf>) -> Result<Vec<Outcome>> {
         .into_iter()
         .chain(thin.map(|thin| Command::Lto { thin }))
         .chain([Command::Batches, Command::Reordering, download, upload])
-        .chain([Command::Gigabit, Command::Page, Command::Requests])
+        .chain([
+            Command::Tcpls,
+            Command::Gigabit,
+            Command::Page,
+            Command::Requests,
+        ])
         .chain([Command::Handshakes, Command::Heap, Command::Scale]);
     let (start, mut outcomes) = (Instant::now(), Vec::new());
     for command in commands {

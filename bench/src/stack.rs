@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use ebbtide::{CryptoBackend, TransportConfig, Version};
+use ebbtide::scheduler::Policy;
+use ebbtide::{Carrier, CryptoBackend, TransportConfig, Version, tcpls};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, ring};
 use rustls::pki_types::pem::PemObject;
@@ -30,12 +31,18 @@ pub enum Stack {
     ReversoAwsLc,
     ReversoRing,
     V1Ring,
+    Tcpls,
+    TcplsAwsLc,
+    TcplsNoFailover,
+    /// Two TCP connections, which take turns.
+    TcplsTwo,
     Quiche,
     Quiceh,
     S2nQuic,
     Quinn,
     QuinnRing,
     RustlsTcp,
+    RustlsTcpRing,
     RawUdp,
     BareAwsLc,
     BareRing,
@@ -55,8 +62,9 @@ impl Stack {
         use Stack::*;
         match self {
             Reverso | V1 | V1InPlace | ReversoAwsLc | ReversoRing | V1Ring => Kind::Ebbtide,
+            Tcpls | TcplsAwsLc | TcplsNoFailover | TcplsTwo => Kind::Ebbtide,
             Quiche | Quiceh | S2nQuic | Quinn | QuinnRing => Kind::Rival,
-            RustlsTcp | RawUdp | BareAwsLc | BareRing => Kind::Yardstick,
+            RustlsTcp | RustlsTcpRing | RawUdp | BareAwsLc | BareRing => Kind::Yardstick,
         }
     }
 
@@ -69,7 +77,16 @@ impl Stack {
         self.kind() == Kind::Ebbtide && !matches!(self, Self::Reverso | Self::V1)
     }
 
-    /// The version that Ebbtide speaks.
+    pub fn carrier(self) -> Carrier {
+        match self {
+            Self::Tcpls | Self::TcplsAwsLc | Self::TcplsNoFailover | Self::TcplsTwo => {
+                Carrier::Tcpls
+            }
+            _ => Carrier::Quic,
+        }
+    }
+
+    /// The version that Ebbtide speaks over QUIC.
     pub fn version(self) -> Version {
         match self {
             Self::V1 | Self::V1InPlace | Self::V1Ring => Version::V1,
@@ -87,12 +104,17 @@ impl fmt::Display for Stack {
             Self::ReversoAwsLc => "Ebbtide VReverso, aws-lc",
             Self::ReversoRing => "Ebbtide VReverso, ring",
             Self::V1Ring => "Ebbtide v1, ring",
+            Self::Tcpls => "Ebbtide TCPLS",
+            Self::TcplsAwsLc => "Ebbtide TCPLS, aws-lc",
+            Self::TcplsNoFailover => "Ebbtide TCPLS, no failover",
+            Self::TcplsTwo => "Ebbtide TCPLS, two connections",
             Self::Quiche => "quiche",
             Self::Quiceh => "quiceh VReverso",
             Self::S2nQuic => "s2n-quic",
             Self::Quinn => "quinn",
             Self::QuinnRing => "quinn, ring",
             Self::RustlsTcp => "rustls over TCP",
+            Self::RustlsTcpRing => "rustls over TCP, ring",
             Self::RawUdp => "Raw UDP",
             Self::BareAwsLc => "Bare cipher, aws-lc",
             Self::BareRing => "Bare cipher, ring",
@@ -129,7 +151,7 @@ impl Setup {
     fn provider(&self) -> Arc<CryptoProvider> {
         #[allow(deprecated, reason = "ring is quinn's fastest on some processors")]
         let mut provider = match self.stack {
-            Stack::QuinnRing => ring::default_provider(),
+            Stack::QuinnRing | Stack::RustlsTcpRing => ring::default_provider(),
             _ => aws_lc_rs::default_provider(),
         };
         provider
@@ -174,8 +196,12 @@ impl Setup {
         }
         match self.stack {
             Stack::V1InPlace => config.always_decrypt_in_place(true),
-            Stack::ReversoAwsLc => config.crypto_backend(CryptoBackend::AwsLc),
+            Stack::ReversoAwsLc | Stack::TcplsAwsLc => config.crypto_backend(CryptoBackend::AwsLc),
             Stack::ReversoRing | Stack::V1Ring => config.crypto_backend(CryptoBackend::Ring),
+            Stack::TcplsNoFailover => {
+                config.tcpls(tcpls::Config::default().failover(false).clone())
+            }
+            Stack::TcplsTwo => config.scheduler(Policy::RoundRobin),
             _ => &mut config,
         };
         config.into()
@@ -191,6 +217,7 @@ impl Setup {
         let mut config = ebbtide::ClientConfig::new(self.client_tls()?)?;
         config
             .transport_config(self.ebbtide_transport())
+            .carrier(self.stack.carrier())
             .resumption(false);
         if self.stack.version() == Version::V1 {
             config.versions(&[Version::V1]);

@@ -81,7 +81,7 @@ impl Job {
             #[cfg(feature = "rivals")]
             Stack::S2nQuic => on_tokio(s2n::run(self)),
             Stack::Quinn | Stack::QuinnRing => on_tokio(quinn::run(self)),
-            Stack::RustlsTcp => tell_parent(&tcp::run(&self)?),
+            Stack::RustlsTcp | Stack::RustlsTcpRing => tell_parent(&tcp::run(&self)?),
             Stack::RawUdp => tell_parent(&udp::run(&self)?),
             stack => bail!("{stack} has no sockets"),
         }

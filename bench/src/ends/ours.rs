@@ -1,21 +1,25 @@
 //! Ebbtide, through its public API.
 
 use std::io::{self, IoSliceMut};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::task::{self, Poll, ready};
 
 use anyhow::{Context, Result, ensure};
 use ebbtide::socket::{Outgoing, Received, Socket};
-use ebbtide::{Connection, Endpoint, EndpointConfig, RecvStream, SendStream};
+use ebbtide::tcpls::Notice;
+use ebbtide::{Carrier, Connection, Endpoint, EndpointConfig, PathOptions, RecvStream, SendStream};
 use tokio::io::ReadBuf;
 use tokio::net::UdpSocket;
 
-use super::{Job, workload};
+use super::{ANY_PORT, Job, workload};
 use crate::payload::Payload;
 use crate::process::tell_parent;
-use crate::stack::SERVER_NAME;
+use crate::stack::{SERVER_NAME, Stack};
 
 pub(super) async fn run(job: Job) -> Result<()> {
+    if job.setup.stack.carrier() == Carrier::Tcpls {
+        return run_over_tcp(job).await;
+    }
     let listens = job.server.is_none().then(|| job.setup.ebbtide_server());
     let (config, listens, socket) = (EndpointConfig::default(), listens.transpose()?, job.bind()?);
     let endpoint = if job.batches() {
@@ -39,6 +43,41 @@ pub(super) async fn run(job: Job) -> Result<()> {
     };
     let connections = workload::establish(&job, handshake).await?;
     tell_parent(&workload::run(&job, &connections).await?)?;
+    endpoint.wait_idle().await;
+    Ok(())
+}
+
+async fn run_over_tcp(job: Job) -> Result<()> {
+    let endpoint = Endpoint::server(job.setup.ebbtide_server()?, ANY_PORT.parse()?)?;
+    let connection = match job.server {
+        Some(server) => {
+            endpoint
+                .connect_with(job.setup.ebbtide_client()?, server, SERVER_NAME)?
+                .await?
+        }
+        None => {
+            tell_parent(&endpoint.listen_tcp(TcpListener::bind(ANY_PORT)?)?)?;
+            endpoint.accept().await.context("closed")?.await?
+        }
+    };
+    let controls = connection.tcpls().context("not TCPLS")?;
+    if job.setup.stack == Stack::TcplsTwo {
+        if job.server.is_some() {
+            connection.open_path(&PathOptions::new()).await?;
+        }
+        ensure!(matches!(controls.notice().await?, Notice::Joined(_)));
+    }
+    let report = workload::run(&job, std::slice::from_ref(&connection)).await?;
+    let paths = connection.paths();
+    let carried = paths
+        .iter()
+        .map(|path| path.bytes_sent + path.bytes_received);
+    let fair_share = carried.clone().sum::<u64>() / paths.len() as u64;
+    ensure!(
+        carried.min() >= Some(fair_share / 2),
+        "a connection was nearly idle"
+    );
+    tell_parent(&report)?;
     endpoint.wait_idle().await;
     Ok(())
 }

@@ -32,6 +32,19 @@ const GOODPUT_TARGETS: &[Target] = &[
     Target::new(Reverso, 1.0, &[RustlsTcp]),
     Target::new(V1, 1.35, QUIC_RIVALS),
 ];
+const OVER_TCP: &[Stack] = &[
+    Tcpls,
+    TcplsAwsLc,
+    TcplsNoFailover,
+    TcplsTwo,
+    RustlsTcp,
+    RustlsTcpRing,
+];
+const TCPLS_TARGETS: &[Target] = &[
+    Target::new(Tcpls, 1.0, &[RustlsTcp, RustlsTcpRing]),
+    Target::new(Tcpls, 0.95, &[TcplsNoFailover]),
+    Target::new(TcplsTwo, 0.9, &[Tcpls]),
+];
 const RATE_TARGETS: &[Target] = &[Target::new(Reverso, 1.3, QUINN)];
 const LATENCY_TARGETS: &[Target] = &[Target::new(Reverso, 1.0, QUINN)];
 const SCALE_TARGETS: &[Target] = &[Target::new(Reverso, 1.3, QUINN)];
@@ -66,13 +79,34 @@ pub fn goodput(plan: &Plan, direction: Direction) -> Result<Vec<Outcome>> {
         // They would say nothing that the download has not.
         stacks.retain(|stack| !stack.is_variant());
     }
-    let mut table = Table::measure(stacks, plan.rounds, |stack| {
-        transfer(stack, direction, plan.bytes(128), 1, 1)
-    })?;
     let name = match direction {
         Direction::Download => "download",
         Direction::Upload => "upload",
     };
+    bulk(plan, stacks, direction, name, GOODPUT_TARGETS)
+}
+
+/// A download over TCPLS, beside rustls with each of its providers.
+pub fn tcpls(plan: &Plan) -> Result<Vec<Outcome>> {
+    bulk(
+        plan,
+        plan.stacks(OVER_TCP)?,
+        Direction::Download,
+        "tcpls",
+        TCPLS_TARGETS,
+    )
+}
+
+fn bulk(
+    plan: &Plan,
+    stacks: Vec<Stack>,
+    direction: Direction,
+    name: &str,
+    targets: &'static [Target],
+) -> Result<Vec<Outcome>> {
+    let mut table = Table::measure(stacks, plan.rounds, |stack| {
+        transfer(stack, direction, plan.bytes(128), 1, 1)
+    })?;
     let title = format!("Loopback {name}, one core per end");
     table
         .compare("Gbit/s", 1, Better::More, Transfer::gigabits)
@@ -83,7 +117,7 @@ pub fn goodput(plan: &Plan, direction: Direction) -> Result<Vec<Outcome>> {
     let title = format!("{title}, Gbit/s");
     plan.draw_bars(name, &title, table.medians(Transfer::gigabits))?;
     let measure = format!("Loopback {name}");
-    Ok(table.judge(&measure, GOODPUT_TARGETS, Better::More, Transfer::gigabits))
+    Ok(table.judge(&measure, targets, Better::More, Transfer::gigabits))
 }
 
 /// The client's share of a core while it downloads at 1 Gbit/s.
