@@ -35,7 +35,9 @@ impl Scheduler for LowestRtt {
     fn pick(&mut self, paths: &[PathView], waiting: u64) -> Option<Burst> {
         let chosen = fastest_with_room(paths)?;
         let delivered_sooner = |faster: &PathView| {
-            let round_trips = (chosen.rtt - faster.rtt).div_duration_f64(faster.rtt);
+            // With no room now, it must first wait for an acknowledgement: half a round trip, say.
+            let head_start = chosen.rtt.saturating_sub(faster.rtt * 3 / 2);
+            let round_trips = head_start.div_duration_f64(faster.rtt);
             let overdrawn = faster.in_flight.saturating_sub(faster.window);
             ((faster.window as f64 * round_trips) as u64).saturating_sub(overdrawn)
         };

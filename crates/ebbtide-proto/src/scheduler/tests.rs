@@ -19,9 +19,24 @@ fn a_slow_path_gets_only_what_the_fast_one_could_not_deliver_as_soon() {
     let (mut scheduler, mut paths) = (Policy::LowestRtt.build(), paths([40, 10]));
     assert_eq!(picked(&mut *scheduler, &paths), Some(1));
     paths[1].room = 0;
-    assert_eq!(scheduler.pick(&paths, 300_000), None);
-    let burst = scheduler.pick(&paths, 310_000);
+    assert_eq!(scheduler.pick(&paths, 250_000), None);
+    let burst = scheduler.pick(&paths, 260_000);
     assert_eq!(burst, Some(Burst::new(PathId(0), 10_000)));
+}
+
+#[test]
+fn nothing_waits_for_a_full_path_that_is_barely_faster() {
+    let mut paths = paths([44, 41]);
+    paths[1].room = 0;
+    let burst = Policy::LowestRtt.build().pick(&paths, 1);
+    assert_eq!(burst, Some(Burst::new(PathId(0), 1)));
+}
+
+#[test]
+fn only_a_much_slower_path_has_its_data_repeated() {
+    let (mut scheduler, paths) = (Policy::LowestRtt.build(), paths([100, 20, 30]));
+    let hedges = paths.map(|slow| scheduler.hedge(&paths, &slow));
+    assert_eq!(hedges, [Some(PathId(1)), None, None]);
 }
 
 #[test]

@@ -36,6 +36,14 @@ fn the_median_speed_up_on_equal_paths_is_over_nine_fifths() {
 }
 
 #[test]
+fn a_path_that_opens_during_a_short_download_does_not_hold_it_up() {
+    for seed in 0..20 {
+        let speed_up = Trial::equal(seed).speed_up(100_000);
+        assert!(speed_up > 0.95, "{speed_up} with seed {seed}");
+    }
+}
+
+#[test]
 fn a_distant_path_does_not_hold_up_a_near_one() {
     let near = Conditions::bottleneck(50_000_000, ms(10));
     let distant = Conditions::bottleneck(5_000_000, ms(200));

@@ -128,14 +128,11 @@ impl Connection {
 
     fn send_shared(&mut self, out: &mut Outlet<'_>) -> Option<Transmit> {
         let now = out.now;
-        // Signals are few and others wait for them, so they are scheduled by themselves.
-        let waiting = match self.has_signals() {
-            true => 1,
-            false if self.has_datagram(now, u16::MAX) => {
-                self.streams.waiting() + self.outgoing_datagrams.cost() as u64
-            }
-            false => self.streams.waiting(),
+        let datagrams = match self.has_datagram(now, u16::MAX) {
+            true => self.outgoing_datagrams.cost() as u64,
+            false => 0,
         };
+        let waiting = (self.streams.waiting() + datagrams).max(self.has_signals().into());
         let has_company = self.all_paths().filter(|path| path.works()).count() > 1;
         if waiting == 0 {
             return has_company.then(|| self.send_hedge(out))?;
