@@ -64,9 +64,10 @@ fn print_failures() {
         println!("| `{policy}` | {speed_up:.2} | {median:.0} ms | {worst:.0} ms | {resent:.1}% |");
     }
     let rotation = Outage::Rotating(Duration::from_secs(5));
+    let run = Trial::reference(0, 4).stalls(60 * MB, rotation);
     println!(
-        "\nIn rotation: {:.1?}",
-        Trial::reference(0, 4).stalls(60 * MB, rotation)
+        "\nIn rotation: {:.1?}, longest stall {:.0?}",
+        run.total, run.longest
     );
 }
 

@@ -67,7 +67,7 @@ impl Sim {
 pub enum Start {
     /// As the handshake completes, while the further paths are still being opened.
     Cold,
-    /// Once every path is open.
+    /// A second after every path has opened, when nothing of the handshake is left in flight.
     Open,
 }
 
@@ -151,6 +151,9 @@ impl Trial {
         for id in ids.expect("free paths") {
             let opened = Event::PathOpened(id);
             sim.run_until(|sim| self.start == Start::Cold || sim.server.saw(pair.server, &opened));
+        }
+        if self.start == Start::Open {
+            sim.run_for(Duration::from_secs(1));
         }
         (sim, pair)
     }

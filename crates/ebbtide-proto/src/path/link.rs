@@ -67,10 +67,10 @@ impl Link {
         packets
     }
 
-    /// The same, but none until `run` bytes, or a quarter of the window, may leave together.
+    /// The same, but none until `run` bytes, or a third of the window, may leave together.
     pub(crate) fn run_allowance(&mut self, now: Instant, size: u16, run: u64) -> u64 {
         let (packets, size) = (self.allowance(now, size), u64::from(size));
-        let least = run.min(self.controller.window() / 4) / size;
+        let least = run.min(self.controller.window() / 3) / size;
         if packets == 0 || packets >= least {
             return packets;
         }

@@ -48,8 +48,10 @@ fn a_distant_path_does_not_hold_up_a_near_one() {
     let near = Conditions::bottleneck(50_000_000, ms(10));
     let distant = Conditions::bottleneck(5_000_000, ms(200));
     for bytes in [10_000, 300_000, 3 * MB] {
-        let speed_up = Trial::new(0, &[near, distant]).speed_up(bytes);
-        assert!(speed_up > 0.95, "{speed_up} for {bytes} bytes");
+        let trial = Trial::new(0, &[near, distant]);
+        let [alone, both] = [trial.alone(0), trial].map(|trial| trial.time(bytes));
+        // One near round trip at most; to wait for the distant path would take ten.
+        assert!(both <= alone + ms(10), "{both:?} against {alone:?}");
     }
 }
 

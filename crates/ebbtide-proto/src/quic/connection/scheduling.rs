@@ -12,7 +12,7 @@ use crate::recovery::sent::SentFrame;
 use crate::scheduler::{Burst, PathView};
 use crate::{PathHealth, PathId, Transmit};
 
-/// Beside other paths, a path waits until it can send this much, or a quarter of its window. The
+/// Beside other paths, a path waits until it can send this much, or a third of its window. The
 /// packet that ends a run may border stored data, and is then copied by the receiver.
 const MIN_RUN: u64 = 12_000;
 
