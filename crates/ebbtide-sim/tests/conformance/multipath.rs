@@ -416,6 +416,20 @@ fn a_client_takes_no_path_from_the_server_and_abandons_one_that_fails_validation
     }
 }
 
+/// The simulator fails if a deadline stays in the past.
+#[test]
+fn a_packet_on_a_path_that_waits_for_confirmation_sets_no_timer_spinning() {
+    let mut rig = Rig::new(Version::V1, Side::Client);
+    let mut peer = BarePeer::new(&mut rig);
+    peer.parameters
+        .set_number(Parameters::MAX_PATH_ID, PEER_LIMIT);
+    peer.handshake();
+    assert_eq!(rig.request(1), Ok(1));
+    rig.send_on(1, &[Frame::ping()]);
+    rig.wait(5000);
+    assert!(rig.target().poll_timeout() > Some(rig.sim.now));
+}
+
 /// §4.3
 #[test]
 fn only_the_newest_status_counts_even_if_it_comes_before_the_path() {

@@ -189,6 +189,63 @@ fn both_ends_see_a_path_fail_and_use_it_again_when_it_is_back() {
 }
 
 #[test]
+fn keep_alives_hold_an_idle_connection_whichever_path_is_dead() {
+    for dead in [0, 1] {
+        let mut sim = Sim::new(0, Conditions::default());
+        sim.transport(|config| {
+            config
+                .max_idle_timeout(Some(ms(10_000)))
+                .keep_alive_interval(Some(ms(2500)))
+        });
+        let pair = settled(&mut sim);
+        sim.open_path(pair, 1);
+        sim.blackhole(dead, true);
+        sim.run_for(ms(60_000));
+        exchange(&mut sim, pair, 1000);
+    }
+}
+
+#[test]
+fn a_prepared_path_opens_after_the_only_other_has_failed() {
+    for mut sim in sims() {
+        let pair = settled(&mut sim);
+        let now = sim.now;
+        sim.end(pair, Side::Client).prepare_paths(now).unwrap();
+        let mut transfer = Transfer::new(pair, Side::Server, &[5_000_000]);
+        pump_for(&mut sim, &mut transfer, 3 * RTT);
+        sim.blackhole(0, true);
+        pump_for(&mut sim, &mut transfer, ms(5000));
+        let start = sim.now;
+        sim.request_path(pair, 1, PathStatus::Available);
+        transfer.run(&mut sim);
+        assert!(sim.now - start < ms(1000));
+    }
+}
+
+#[test]
+fn a_migration_is_undone_if_the_new_network_fails_before_the_old_path_has_closed() {
+    for sender in SIDES {
+        let (mut sim, pair) = Trial::reference(0, 1).connect();
+        let mut transfer = Transfer::new(pair, sender, &[1 << 40]);
+        pump_for(&mut sim, &mut transfer, ms(1000));
+        let now = sim.now;
+        sim.end(pair, Side::Client)
+            .migrate(now, addresses(1).local)
+            .unwrap();
+        sim.run_until(|sim| transfer.pump(sim) || took(sim, Side::Client, &Event::Migrated));
+        sim.blackhole(1, true);
+        pump_for(&mut sim, &mut transfer, ms(2000));
+        let path = path(&mut sim, pair, Side::Client);
+        assert_eq!(
+            (path.id, path.status),
+            (PathId::INITIAL, PathStatus::Available)
+        );
+        assert_eq!(sim.end(pair, Side::Client).addresses(), addresses(0));
+        assert!(pump_for(&mut sim, &mut transfer, ms(1000)) > 2_500_000);
+    }
+}
+
+#[test]
 fn a_socket_error_moves_data_at_once() {
     for (mut sim, pair, second) in two_paths() {
         let client = sim.end(pair, Side::Client);

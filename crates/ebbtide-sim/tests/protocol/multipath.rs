@@ -538,3 +538,16 @@ fn a_socket_that_refuses_a_size_lowers_the_mtu_of_every_path_that_uses_it() {
         }
     }
 }
+
+#[test]
+fn a_rebind_moves_every_path_of_the_old_address() {
+    let (mut sim, pair, _) = two_paths().next().unwrap();
+    sim.open_path(pair, 0);
+    sim.run_for(RTT);
+    let now = sim.now;
+    sim.end(pair, Side::Client).rebind(now, ELSEWHERE);
+    sim.run_for(ms(500));
+    let paths = sim.end(pair, Side::Server).paths();
+    let remotes = Vec::from_iter(paths.iter().map(|path| path.remote));
+    assert_eq!(remotes, [ELSEWHERE, addresses(1).local, ELSEWHERE]);
+}

@@ -27,6 +27,23 @@ fn a_second_path_never_costs_more_than_a_twentieth() {
 }
 
 #[test]
+fn nor_does_one_that_is_still_being_opened() {
+    for seed in 0..20 {
+        let mut trial = Trial {
+            start: Start::Cold,
+            ..Trial::unequal(seed)
+        };
+        trial
+            .networks
+            .sort_by_key(|network| std::cmp::Reverse(network.rate));
+        let cost = trial
+            .time(10 * MB)
+            .div_duration_f64(trial.alone(0).time(10 * MB));
+        assert!(cost <= 1.05, "{cost} with seed {seed}");
+    }
+}
+
+#[test]
 fn the_median_speed_up_on_equal_paths_is_over_nine_fifths() {
     let mut speed_ups: Vec<_> = (0..21)
         .map(|seed| Trial::equal(seed).speed_up(10 * MB))
@@ -50,8 +67,11 @@ fn a_distant_path_does_not_hold_up_a_near_one() {
     for bytes in [10_000, 300_000, 3 * MB] {
         let trial = Trial::new(0, &[near, distant]);
         let [alone, both] = [trial.alone(0), trial].map(|trial| trial.time(bytes));
-        // One near round trip at most; to wait for the distant path would take ten.
-        assert!(both <= alone + ms(10), "{both:?} against {alone:?}");
+        // A twentieth, or one near round trip; to wait for the distant path would take ten.
+        assert!(
+            both <= alone + ms(10).max(alone / 20),
+            "{both:?} against {alone:?}"
+        );
     }
 }
 

@@ -79,7 +79,7 @@ impl Connection {
     /// Only a packet sets this off, so it keeps no idle connection alive.
     pub(super) fn check_quiet_paths(&mut self, now: Instant) {
         let least = 4 * self.longest_probe_timeout();
-        for path in self.all_paths_mut().filter(|path| path.works()) {
+        for path in self.all_paths_mut().filter(|path| path.is_open()) {
             let quiet = match path.standing.status() {
                 PathStatus::Available => QUIET,
                 PathStatus::Backup => QUIET_BACKUP,

@@ -4,6 +4,7 @@
 use std::time::Instant;
 
 use super::Connection;
+use crate::path::Path;
 use crate::path::standing::Phase;
 use crate::{Addresses, Event, PathClosure, PathId, PathStatus};
 
@@ -26,20 +27,21 @@ enum Stage {
     Requesting(Instant),
     Validating,
     Overlapping(Instant),
-    /// The old path is a backup, and delivers what it has in flight.
-    Draining(Instant),
+    /// The old path is a backup, and delivers what it has in flight. The new one had received
+    /// this many bytes when that began.
+    Draining(Instant, u64),
 }
 
 impl Handover {
     pub(super) fn deadline(&self) -> Option<Instant> {
         match self.stage {
-            Stage::Requesting(at) | Stage::Overlapping(at) | Stage::Draining(at) => Some(at),
+            Stage::Requesting(at) | Stage::Overlapping(at) | Stage::Draining(at, _) => Some(at),
             Stage::Validating => None,
         }
     }
 
     fn has_arrived(&self) -> bool {
-        matches!(self.stage, Stage::Overlapping(_) | Stage::Draining(_))
+        matches!(self.stage, Stage::Overlapping(_) | Stage::Draining(..))
     }
 }
 
@@ -104,10 +106,23 @@ impl Connection {
             (Stage::Requesting(_), Phase::Validating { .. }) => Stage::Validating,
             _ if handover.deadline().is_none_or(|at| at > now) => stage,
             (Stage::Overlapping(_), _) => {
+                let received = new.bytes_received;
+                // An end that only receives would not notice if the new path had failed.
+                self.path_mut(to)
+                    .into_iter()
+                    .for_each(|new| new.standing.ping_due = true);
                 let _closed_already = self.set_path_status(from, PathStatus::Backup);
-                Stage::Draining(now + 3 * timeout)
+                Stage::Draining(now + 3 * timeout, received)
             }
-            (Stage::Draining(_), _) => return self.end_handover(now),
+            (Stage::Draining(_, received), _) => {
+                let has_failed = !new.works() || new.bytes_received == received;
+                if !has_failed || !self.find_path(from).is_some_and(Path::works) {
+                    return self.end_handover(now);
+                }
+                self.make_primary(from);
+                self.with_path(to, |this| this.give_up_path(now, PathClosure::Unreachable));
+                return self.call_off_handover(handover);
+            }
             (Stage::Requesting(_) | Stage::Validating, _) => {
                 let addresses = new.route.addresses;
                 self.end_handover(now);
@@ -126,7 +141,7 @@ impl Connection {
         match handover.stage {
             Stage::Requesting(_) | Stage::Validating => self.on_migration_failed(),
             Stage::Overlapping(_) => {}
-            Stage::Draining(_) => _ = self.set_path_status(handover.from, PathStatus::Available),
+            Stage::Draining(..) => _ = self.set_path_status(handover.from, PathStatus::Available),
         }
     }
 

@@ -44,7 +44,8 @@ impl Connection {
     }
 
     /// Moves a client to another local address without probing it first. During the handshake, when
-    /// addresses must not change (§9), the move waits until that is confirmed.
+    /// addresses must not change (§9), the move waits until that is confirmed. Every path that
+    /// shares the primary path's local address moves.
     pub fn rebind(&mut self, now: Instant, local: SocketAddr) {
         let addresses = Addresses {
             local,
@@ -57,6 +58,18 @@ impl Connection {
             return;
         }
         self.end_handover(now);
+        let old = self.addresses().local;
+        self.for_paths(
+            |_, path| path.is_open() && path.route.addresses.local == old,
+            |this| this.rebind_path(now, local),
+        );
+    }
+
+    fn rebind_path(&mut self, now: Instant, local: SocketAddr) {
+        let addresses = Addresses {
+            local,
+            ..self.addresses()
+        };
         // With no spare ID, going on under the old one beats falling silent.
         let id = self
             .path

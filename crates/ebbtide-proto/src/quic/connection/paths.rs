@@ -80,6 +80,15 @@ impl Connection {
         Ok(id)
     }
 
+    /// Exchanges the connection IDs that further paths need, as the first
+    /// [`open_path`](Self::open_path) otherwise does. They travel on an existing path, so call this
+    /// if a path may have to be opened after that one has failed.
+    pub fn prepare_paths(&mut self, now: Instant) -> Result<(), PathError> {
+        self.check_multipath()?;
+        self.start_multipath(now);
+        Ok(())
+    }
+
     /// Closes a path. Whatever it has in flight is sent again on the others.
     pub fn close_path(&mut self, now: Instant, id: PathId) -> Result<(), PathError> {
         self.live_path(id)?;

@@ -76,11 +76,10 @@ impl Connection {
 
     fn path_deadline(&self, path: &Path) -> Option<Instant> {
         let can_send = path.is_routed() && path.route.send_budget() >= self.min_datagram();
-        let ack = path
-            .space
-            .received
-            .ack_deadline()
-            .filter(|_| self.keys.is_some() && (can_send || self.ack_carrier(path).is_some()));
+        let ack = path.space.received.ack_deadline().filter(|_| {
+            self.keys.is_some()
+                && (can_send || (self.is_scheduling() && self.ack_carrier(path).is_some()))
+        });
         let phase = self.phase_deadline(path);
         if !path.is_routed() {
             return ack.into_iter().chain(phase).min();
@@ -91,6 +90,7 @@ impl Connection {
             phase,
             loss.or_else(|| self.probe_deadline(path)),
             self.stall_deadline(path),
+            self.path_keep_alive_deadline(path),
             path.link.release_at,
             path.prune_at,
         ];
@@ -143,6 +143,7 @@ impl Connection {
         if due(self.stall_deadline(&self.path)) {
             self.stall();
         }
+        self.path.standing.ping_due |= due(self.path_keep_alive_deadline(&self.path));
         self.on_validation_timeout(now);
     }
 
@@ -173,16 +174,23 @@ impl Connection {
             .min()
     }
 
+    fn keep_alive_interval(&self) -> Option<Duration> {
+        let interval = self.config.keep_alive.filter(|_| self.handshake.complete)?;
+        let timeout = self.idle_timeout();
+        Some(timeout.map_or(interval, |timeout| interval.min(timeout / 2)))
+    }
+
     fn keep_alive_deadline(&self) -> Option<Instant> {
+        let interval = self.keep_alive_interval()?;
+        (!self.pending.ping && !self.is_scheduling()).then(|| self.clock.last_event + interval)
+    }
+
+    /// With multipath each path has its own, or the probes of a dead one would pass for traffic.
+    fn path_keep_alive_deadline(&self, path: &Path) -> Option<Instant> {
         let interval = self
-            .config
-            .keep_alive
-            .filter(|_| self.handshake.complete && !self.pending.ping)?;
-        Some(
-            self.clock.last_event
-                + self
-                    .idle_timeout()
-                    .map_or(interval, |timeout| interval.min(timeout / 2)),
-        )
+            .keep_alive_interval()
+            .filter(|_| self.is_scheduling())?;
+        let is_idle = path.is_open() && !path.standing.ping_due && !path.space.sent.awaits_ack();
+        is_idle.then(|| path.standing.checked_at + interval)
     }
 }
