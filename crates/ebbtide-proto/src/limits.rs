@@ -136,6 +136,11 @@ pub(crate) const LANDED_RECORD: usize = 512;
 /// Unacknowledged frames on one TCP connection: the default send buffer in the smallest records,
 /// twice over. A peer that acknowledges nothing cannot make the record longer.
 pub(crate) const SENT_FRAMES: usize = 1 << 17;
+/// Unacknowledged reports, echoes and heartbeats on one TCP connection. A peer can ask for any
+/// number of reports; an honest one leaves a few outstanding.
+pub(crate) const UPKEEP_FRAMES: usize = 64;
+/// Lost TCP connections whose data is remembered until the peer says how much of it arrived.
+pub(crate) const DEPARTED_CONNECTIONS: usize = 4;
 /// How long an acknowledgement waits for other frames to go with.
 pub(crate) const RECORD_ACK_DELAY: Duration = Duration::from_millis(10);
 /// Stream bytes after which a sender asks to be acknowledged at once, so that it can free them.

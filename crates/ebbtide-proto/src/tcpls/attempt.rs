@@ -130,11 +130,6 @@ impl Attempt {
         })
     }
 
-    /// Whether the handshake has completed. If not, the client is unauthenticated.
-    pub fn is_established(&self) -> bool {
-        self.pipe.tls.is_established()
-    }
-
     /// The new session, if that is the purpose. The connection is its [`SocketId::FIRST`].
     pub fn into_session(mut self, now: Instant) -> Option<Session> {
         match self.first.take()? {
@@ -163,7 +158,7 @@ impl Attempt {
         let Some(info) = &self.pipe.tls.info else {
             return Ok(());
         };
-        let (transport, established) = (&self.config.transport, self.is_established());
+        let (transport, established) = (&self.config.transport, self.pipe.tls.is_established());
         let data = match content {
             Content::Data(data) => Some(*data),
             Content::Nothing => None,

@@ -93,6 +93,15 @@ impl<'a> Batch<'a> {
         }
     }
 
+    /// Calls `write` until it adds nothing. The streams stop at each record that they have filled.
+    #[inline]
+    pub(super) fn fill(&mut self, mut write: impl FnMut(&mut Self)) {
+        let mut before = None;
+        while before.replace(self.data) != Some(self.data) {
+            write(self);
+        }
+    }
+
     /// Returns the length of the batch. The peer is asked to acknowledge at once after each
     /// `ack_interval` bytes of data.
     pub(super) fn finish(mut self, ack_interval: u64) -> usize {

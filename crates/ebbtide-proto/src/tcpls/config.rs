@@ -90,7 +90,8 @@ impl Config {
     }
 
     /// Whether to keep data until it is acknowledged, and send it again if its TCP connection is
-    /// lost. On by default; a session starts with it only if both ends do.
+    /// lost. On by default; a session starts with it only if both ends do, and either may
+    /// switch it for both later.
     pub fn failover(&mut self, enabled: bool) -> &mut Self {
         self.failover = enabled;
         self

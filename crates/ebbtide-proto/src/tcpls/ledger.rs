@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::frame::Frame;
-use crate::limits::{RECORD_ACK_DELAY, SENT_FRAMES};
+use crate::limits::{RECORD_ACK_DELAY, SENT_FRAMES, UPKEEP_FRAMES};
 use crate::stream::Control;
 use crate::wire::frame::Chunk;
 
@@ -29,7 +29,7 @@ impl Item {
 
 #[derive(Debug)]
 pub(super) struct Entry {
-    record: u64,
+    pub(super) record: u64,
     pub(super) at: Instant,
     pub(super) item: Item,
 }
@@ -41,6 +41,8 @@ pub(super) struct Ledger {
     pub(super) records: u64,
     /// The stream bytes among the entries.
     pub(super) in_flight: u64,
+    /// The entries that are [`Item::Upkeep`].
+    upkeep: usize,
     /// Up to this record, data may have been sent without being kept.
     unkept_until: u64,
 }
@@ -52,6 +54,7 @@ impl Ledger {
         if let Item::Data(chunk) = item {
             self.in_flight += u64::from(chunk.len);
         }
+        self.upkeep += usize::from(matches!(item, Item::Upkeep));
         let record = self.records;
         self.entries.push_back(Entry { record, at, item });
     }
@@ -65,6 +68,10 @@ impl Ledger {
         self.entries.len() >= SENT_FRAMES
     }
 
+    pub(super) fn takes_upkeep(&self) -> bool {
+        self.upkeep < UPKEEP_FRAMES
+    }
+
     /// Takes the oldest entry, if it is in the first `records`.
     #[inline]
     pub(super) fn pop_within(&mut self, records: u64) -> Option<Entry> {
@@ -72,6 +79,7 @@ impl Ledger {
         if let Item::Data(chunk) = entry.item {
             self.in_flight -= u64::from(chunk.len);
         }
+        self.upkeep -= usize::from(matches!(entry.item, Item::Upkeep));
         Some(entry)
     }
 

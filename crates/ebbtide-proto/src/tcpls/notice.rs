@@ -50,7 +50,8 @@ impl fmt::Display for Middlebox {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TcpOption {
-    /// How long a connection may be silent before it counts as lost. It applies to both ends.
+    /// How long a connection may be silent before it counts as lost. It applies to both ends, but
+    /// does not lengthen one that its receiver has configured.
     UserTimeout(Duration),
     /// The congestion controller that the peer's kernel knows by this name.
     Congestion(String),

@@ -108,6 +108,12 @@ impl Pipe {
         self.sent.records += 1;
     }
 
+    /// Whether data that the streams have freed may yet be lost with this connection. Plain TLS
+    /// can know only whether the socket has taken it.
+    pub(super) fn is_unconfirmed(&self, is_plain: bool) -> bool {
+        self.sent.has_unkept() || (is_plain && (self.blocked || !self.tls.output.is_empty()))
+    }
+
     pub(super) fn add_stats(&self, stats: &mut ConnectionStats) {
         stats.packets_sent += self.sent.records;
         stats.packets_received += self.received.records;

@@ -46,6 +46,15 @@ fn interleaved_streams_are_decrypted_into_their_own_buffers() {
 }
 
 #[test]
+fn one_write_holds_as_many_records_as_fit() {
+    let mut net = Setup::new().connect(2);
+    Traffic::new(&mut net, Side::Server, &[1 << 20]).pump(&mut net);
+    let now = net.now;
+    let transmit = net.server().poll_transmit(now, &mut [0; 100_000]);
+    assert_eq!(transmit.unwrap().len / 16_350, 6);
+}
+
+#[test]
 fn every_scheduler_delivers_over_three_connections() {
     for (seed, policy) in (0..).zip(Policy::ALL) {
         let mut net = Setup::new()

@@ -111,6 +111,17 @@ fn a_standby_takes_over_at_once_after_a_reset_and_after_the_timeout_on_silence()
 }
 
 #[test]
+fn data_that_arrived_is_not_sent_again_for_want_of_acknowledgements() {
+    let mut net = Setup::new().connect(10);
+    net.wires[0].deaf = Some(Side::Server);
+    transfer(&mut net, Side::Server, &[500_000]);
+    net.wires[0].fault = Some((Side::Client, 0, Fault::Reset));
+    net.until("the server to know", |net| net.server().is_delivered());
+    let resent = net.server().stats().stream_bytes_resent;
+    assert!(resent < 150_000, "{resent}");
+}
+
+#[test]
 fn a_pure_receiver_notices_silence_while_idle() {
     let mut net = impatient().connect(3);
     net.wait(Duration::from_secs(2));
@@ -175,10 +186,33 @@ fn failover_can_be_switched_off_and_on_in_mid_transfer() {
 
 #[test]
 fn a_server_that_has_forgotten_the_session_resets_it() {
-    let mut net = Setup::new().connect(7);
-    net.sessions[1] = None;
-    net.wires[0].fault = Some((Side::Client, 0, Fault::Reset));
-    assert_eq!(net.ending(Side::Client), ConnectionError::Reset);
+    // A dark path is never refused, so there the tokens run out.
+    for has_dark_path in [false, true] {
+        let mut net = impatient().connect(7);
+        if has_dark_path {
+            net.open(1, PathStatus::Backup);
+            net.dark = vec![1];
+        }
+        net.sessions[1] = None;
+        net.wires[0].fault = Some((Side::Client, 0, Fault::Reset));
+        assert_eq!(net.ending(Side::Client), ConnectionError::Reset);
+    }
+}
+
+#[test]
+fn a_session_whose_last_connection_is_lost_while_it_drains_still_ends() {
+    let mut net = Setup::new()
+        .transport(|config| config.max_idle_timeout(None))
+        .connect(9);
+    net.open(1, PathStatus::Available);
+    net.dark = vec![0, 1];
+    let now = net.now;
+    net.server().close_path(now, 0.into()).unwrap();
+    net.wait(Duration::from_secs(30));
+    assert!(matches!(
+        net.ending(Side::Server),
+        ConnectionError::TimedOut(_)
+    ));
 }
 
 #[test]

@@ -1,13 +1,17 @@
 //! Who may join a session.
 
+use std::io::Write;
+use std::sync::Arc;
 use std::time::Duration;
 
-use ebbtide_proto::PathStatus;
-use ebbtide_proto::rustls::{AlertDescription, Error};
+use ebbtide_proto::rustls::{self, AlertDescription, Error};
 use ebbtide_proto::tcpls::{Action, Notice, Purpose};
 
+use ebbtide_proto::{PathStatus, ServerConfig};
+use ebbtide_sim::Identity;
+
 use crate::net::{Setup, route};
-use crate::stock::{Rig, Stock, TCPLS, frame, join_frame};
+use crate::stock::{self, Rig, Stock, TCPLS, frame, join_frame};
 
 /// Presents a token on a new connection, with the proof that `prove` makes for that.
 fn join(
@@ -134,4 +138,89 @@ fn a_client_sends_nothing_to_a_server_that_cannot_prove_itself() {
     );
     assert_eq!(net.client().paths().len(), 1);
     assert_eq!(net.client().close_reason(), None);
+}
+
+#[test]
+fn a_join_that_meets_plain_tls_fails_alone() {
+    let mut net = Setup::new().connect(2);
+    let now = net.now;
+    net.client()
+        .open_path(now, route(1), PathStatus::Available)
+        .unwrap();
+    let Some(Action::Connect {
+        socket, addresses, ..
+    }) = net.client().poll_action()
+    else {
+        panic!("no connection was asked for");
+    };
+    net.client().on_connected(now, socket, addresses);
+    let mut stranger = Stock::server(&[]);
+    stranger.exchange(now, net.client(), socket);
+    assert!(stranger.heard.is_empty());
+    assert!(matches!(
+        net.client().poll_notice(),
+        Some(Notice::JoinFailed(..))
+    ));
+    assert_eq!(net.client().close_reason(), None);
+}
+
+#[test]
+fn a_join_needs_the_client_certificate_of_its_session() {
+    let users = [(); 2].map(|()| Identity::new(&rcgen::PKCS_ED25519, 0));
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(users.iter().map(|user| user.certificate.clone()));
+    let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(
+        roots.into(),
+        stock::provider(),
+    );
+    let (server, mut setup) = (Identity::shared(), Setup::new());
+    let tls = stock::server_builder().with_client_cert_verifier(verifier.build().unwrap());
+    let tls = tls.with_single_cert(vec![server.certificate.clone()], server.key.clone_key());
+    setup.server = ServerConfig::new(tls.unwrap().into()).unwrap();
+    setup.server.alpn(&[b"test"]);
+    let client = |user: &Identity| {
+        let tls = stock::client_builder().with_root_certificates(server.roots());
+        let mut tls = tls
+            .with_client_auth_cert(vec![user.certificate.clone()], user.key.clone_key())
+            .unwrap();
+        tls.alpn_protocols = vec![TCPLS.into()];
+        Stock::configured(&tls.into())
+    };
+    let mut rig = Rig::with(&setup, client(&users[0]));
+    let token = rig.client.tokens()[0];
+    for (user, is_admitted) in [(&users[1], false), (&users[0], true)] {
+        let (mut new, mut attempt) = (client(user), stock::attempt(rig.now, &rig.endpoint));
+        new.attempt(&mut attempt);
+        new.say(&join_frame(
+            &token,
+            1,
+            &rig.client.proof(&new, 0, &token, 1),
+        ));
+        new.attempt(&mut attempt);
+        assert!(matches!(attempt.purpose(), Some(Purpose::Join(_))));
+        assert_eq!(rig.server.join(rig.now, attempt).is_ok(), is_admitted);
+    }
+}
+
+#[test]
+fn a_join_is_not_taken_as_early_data() {
+    let mut setup = Setup::new();
+    setup.server.early_data(true);
+    let mut tls = stock::client_builder()
+        .with_root_certificates(Identity::shared().roots())
+        .with_no_client_auth();
+    (tls.alpn_protocols, tls.enable_early_data) = (vec![TCPLS.into()], true);
+    let tls = Arc::new(tls);
+    let rig = Rig::with(&setup, Stock::configured(&tls));
+    let (mut new, mut attempt) = (
+        Stock::configured(&tls),
+        stock::attempt(rig.now, &rig.endpoint),
+    );
+    let rustls::Connection::Client(client) = &mut new.tls else {
+        panic!("not a client");
+    };
+    let join = join_frame(&rig.client.tokens()[0], 1, &[0; 32]);
+    client.early_data().unwrap().write_all(&join).unwrap();
+    new.attempt(&mut attempt);
+    assert_eq!(attempt.purpose(), None);
 }

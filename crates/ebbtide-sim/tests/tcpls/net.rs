@@ -123,6 +123,8 @@ pub(crate) struct Wire {
     lanes: [Lane; 2],
     is_reset: bool,
     is_silent: bool,
+    /// Nothing reaches this side.
+    pub(crate) deaf: Option<Side>,
     /// Strikes once that side has received so many more bytes.
     pub(crate) fault: Option<(Side, usize, Fault)>,
 }
@@ -365,6 +367,7 @@ impl Net {
                         lanes: Default::default(),
                         is_reset: false,
                         is_silent: false,
+                        deaf: None,
                         fault: None,
                     });
                     session.on_connected(self.now, socket, addresses);
@@ -402,7 +405,8 @@ impl Wire {
     /// Moves up to `len` bytes to where `side` reads them.
     fn carry(&mut self, side: Side, len: usize) {
         let lane = &mut self.lanes[side as usize];
-        let mut len = len.min(lane.travelling.len()) * usize::from(!self.is_reset);
+        let mut len =
+            len.min(lane.travelling.len()) * usize::from(!self.is_reset && self.deaf != Some(side));
         if let Some((_, left, _)) = self.fault.as_mut().filter(|fault| fault.0 == side) {
             len = len.min(*left);
             *left -= len;

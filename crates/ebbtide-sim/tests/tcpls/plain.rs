@@ -135,6 +135,20 @@ fn a_stream_that_is_cut_off_never_looks_whole() {
 }
 
 #[test]
+fn data_is_not_delivered_while_its_socket_is_full() {
+    let (now, mut peer) = (Instant::now(), Stock::server(&[]));
+    let mut client = dial(now, &lenient());
+    peer.exchange(now, &mut client, FIRST);
+    let id = client.streams().open(Dir::Bi).unwrap();
+    client.streams().write(id, b"tail").unwrap();
+    peer.exchange(now, &mut client, FIRST);
+    for blocked in [true, false] {
+        client.set_blocked(FIRST, blocked);
+        assert_eq!(client.is_delivered(), !blocked);
+    }
+}
+
+#[test]
 fn a_reset_or_unanswered_hello_is_retried_as_plain_tls_only_on_request() {
     for (retry, silent) in [(true, false), (true, true), (false, false)] {
         let setup = Setup::new().tcpls(|config| {

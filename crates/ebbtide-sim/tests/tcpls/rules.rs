@@ -50,6 +50,22 @@ fn a_peer_cannot_pile_up_answers_or_code() {
 }
 
 #[test]
+fn a_peer_that_acknowledges_nothing_gets_few_reports() {
+    let mut rig = Rig::new(&Setup::new());
+    for _ in 0..200 {
+        rig.client.say(&frame(&[0x26]));
+        rig.exchange();
+    }
+    // A report holds its sender's address, which nothing else does.
+    let reports = rig
+        .client
+        .heard
+        .windows(4)
+        .filter(|bytes| *bytes == [10, 0, 0, 2]);
+    assert_eq!(reports.count(), 64);
+}
+
+#[test]
 fn too_many_gaps_cost_the_connection_but_not_the_session() {
     let mut rig = Rig::new(&Setup::new());
     (1..1000).for_each(|gap| {

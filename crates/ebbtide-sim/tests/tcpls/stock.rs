@@ -73,6 +73,11 @@ impl Stock {
         Self::new(rustls::ServerConnection::new(config.into()).unwrap().into())
     }
 
+    pub(crate) fn configured(config: &Arc<rustls::ClientConfig>) -> Self {
+        let tls = rustls::ClientConnection::new(config.clone(), "localhost".try_into().unwrap());
+        Self::new(tls.unwrap().into())
+    }
+
     fn new(mut tls: rustls::Connection) -> Self {
         tls.set_buffer_limit(None);
         Self {
@@ -114,13 +119,7 @@ impl Stock {
 
     /// A client that has completed its handshake, and the server's side of that.
     pub(crate) fn knock(now: Instant, endpoint: &Endpoint, alpn: &[&[u8]]) -> (Self, Attempt) {
-        let (mut client, mut attempt) = (
-            Self::client(alpn),
-            Acceptor::of(endpoint)
-                .unwrap()
-                .attempt(now, route(0))
-                .unwrap(),
-        );
+        let (mut client, mut attempt) = (Self::client(alpn), attempt(now, endpoint));
         client.attempt(&mut attempt);
         (client, attempt)
     }
@@ -184,6 +183,13 @@ impl Stock {
     }
 }
 
+pub(crate) fn attempt(now: Instant, endpoint: &Endpoint) -> Attempt {
+    Acceptor::of(endpoint)
+        .unwrap()
+        .attempt(now, route(0))
+        .unwrap()
+}
+
 pub(crate) fn join_frame(token: &[u8; 32], path: u16, proof: &[u8]) -> Vec<u8> {
     [proof, &frame(&[path, 0]), token, &frame(&[0x23])].concat()
 }
@@ -198,9 +204,13 @@ pub(crate) struct Rig {
 
 impl Rig {
     pub(crate) fn new(setup: &Setup) -> Self {
+        Self::with(setup, Stock::client(&[TCPLS]))
+    }
+
+    pub(crate) fn with(setup: &Setup, mut client: Stock) -> Self {
         let now = Instant::now();
         let endpoint = setup.endpoint(now);
-        let (mut client, mut attempt) = Stock::knock(now, &endpoint, &[TCPLS]);
+        let mut attempt = attempt(now, &endpoint);
         // SETTINGS with failover, no user timeout and no transport parameters.
         client.say(&frame(&[0x22, 1, 0, 0]));
         client.attempt(&mut attempt);

@@ -24,7 +24,9 @@ use crate::shared::ConnectionShared;
 /// What one socket may deliver, and the session may send, in a turn. More would push the data out
 /// of the cache before the application reads it.
 const TURN_BYTES: usize = 256 << 10;
-/// The same in writes, for small ones.
+/// One write: four full records and a few frames. Far larger ones cost the sender more CPU.
+const BATCH_BYTES: usize = 4 * MAX_RECORD;
+/// The writes in a turn, however small.
 const TURN_WRITES: usize = 16;
 /// How long buffers outlast the last bulk data.
 const BUFFER_TIME: Duration = Duration::from_millis(500);
@@ -185,7 +187,7 @@ impl Driver {
                 tcp.session.handle_timeout(now);
             }
             self.act(cx, tcp);
-            let has_turn = bytes < TURN_BYTES / 2 && writes < TURN_WRITES;
+            let has_turn = bytes < TURN_BYTES && writes < TURN_WRITES;
             if self.batch.len() < self.batch_size {
                 self.batch = vec![0; self.batch_size];
             }
@@ -208,7 +210,7 @@ impl Driver {
             self.wakers.drain(..).for_each(Waker::wake);
             (bytes, writes) = (bytes + transmit.len, writes + 1);
             if bytes > self.batch_size {
-                self.batch_size = (4 * self.batch_size).min(TURN_BYTES + 1024);
+                self.batch_size = (4 * self.batch_size).min(BATCH_BYTES);
             }
             if let Some((_, wire)) = self
                 .wires

@@ -290,6 +290,23 @@ fn plain_tls_is_one_stream_that_waits_for_its_reader() {
 }
 
 #[test]
+fn a_plain_servers_greeting_waits_for_a_stream_that_is_opened_late() {
+    run(async {
+        let plain = tcpls::Config::default().allow_plain_tls(&[]).clone();
+        // Kept alive, a connection is soon left with no timer that could wake its driver.
+        let mut setup =
+            setup().transport(|config| config.tcpls(plain).keep_alive_interval(Some(PATIENCE)));
+        setup.client.carrier(Carrier::Tls);
+        let pair = setup.pair().await;
+        let (mut greeting, _request) = pair.server.accept_bi().await.unwrap();
+        greeting.write_all(b"hello").await.unwrap();
+        tokio::time::sleep(Duration::from_millis(1200)).await;
+        let (_send, mut recv) = pair.client.open_bi().await.unwrap();
+        assert_eq!(recv.read_contiguous(5).await.unwrap(), "hello");
+    });
+}
+
+#[test]
 fn a_shared_port_hands_over_what_it_has_read_and_can_cut_the_connection() {
     run(async {
         let setup = setup();

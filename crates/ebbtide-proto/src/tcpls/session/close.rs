@@ -32,12 +32,12 @@ impl Session {
     }
 
     /// Whether the peer has acknowledged all that was written to streams that were not reset. Over
-    /// plain TLS, which has no acknowledgements, whether it has all been sent.
+    /// plain TLS, which has no acknowledgements, whether the socket has taken it all.
     pub fn is_delivered(&self) -> bool {
         let mut pipes = self.paths.iter().filter_map(Path::pipe);
         self.streams.is_delivered()
             && !self.unconfirmed
-            && !pipes.any(|pipe| pipe.sent.has_unkept())
+            && !pipes.any(|pipe| pipe.is_unconfirmed(self.plain.is_some()))
     }
 
     /// Why the session ended, if it has. It then has no use but for its last actions, and for

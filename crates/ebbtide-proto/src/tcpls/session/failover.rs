@@ -5,13 +5,19 @@ use std::time::{Duration, Instant};
 
 use super::Session;
 use crate::error::{Code, TransportError};
-use crate::limits::{JOIN_REFUSALS, REDIAL_DELAY, REDIAL_DELAYS};
+use crate::limits::{DEPARTED_CONNECTIONS, JOIN_REFUSALS, REDIAL_DELAY, REDIAL_DELAYS};
 use crate::tcpls::ledger::Item;
 use crate::tcpls::message::Message;
 use crate::tcpls::pipe::{Link, Path, Pipe, Stage};
 use crate::tcpls::{Action, Notice, SocketId, trace};
 use crate::wire::frame::Chunk;
 use crate::{Addresses, ConnectionError, Event, PathClosure, PathStatus};
+
+/// The stream data that a lost connection had in flight, by record.
+pub(super) struct Departed {
+    connection: u64,
+    chunks: Vec<(u64, Chunk)>,
+}
 
 pub(super) fn tcp_failure(kind: io::ErrorKind, text: &'static str) -> ConnectionError {
     ConnectionError::Tcp(io::Error::new(kind, text).into())
@@ -122,26 +128,32 @@ impl Session {
         match self.paths.iter().position(is_it) {
             Some(at) => {
                 self.on_ack(now, at, records, None)?;
-                self.drop_connection(now, at, abandoned(), false);
+                self.lose(now, at, abandoned());
             }
             // The client may have spent the token on a join that never got here.
             None => self.spend_token(now, connection),
+        }
+        // Acknowledgements queue behind data, so a connection may be lost before any has arrived.
+        // Without this, connections that are all cut so early would repeat the same data for ever.
+        let departed = self
+            .departed
+            .iter()
+            .position(|lost| lost.connection == connection);
+        let chunks = departed
+            .and_then(|at| self.departed.remove(at))
+            .map(|lost| lost.chunks);
+        for (_, chunk) in chunks
+            .into_iter()
+            .flatten()
+            .take_while(|(record, _)| *record < records)
+        {
+            self.streams.on_data_acked(chunk);
         }
         Ok(())
     }
 
     /// Gives up a path's connection, if it has one. `paths` may be shorter afterwards.
     pub(super) fn lose(&mut self, now: Instant, at: usize, error: ConnectionError) {
-        self.drop_connection(now, at, error, true);
-    }
-
-    fn drop_connection(
-        &mut self,
-        now: Instant,
-        at: usize,
-        error: ConnectionError,
-        tell_peer: bool,
-    ) {
         let path = &self.paths[at];
         if path.socket().is_none() {
             return;
@@ -154,18 +166,28 @@ impl Session {
         let is_unkept = path.pipe().is_some_and(|pipe| pipe.sent.has_unkept());
         tracing::debug!(side = %self.side(), path = %id, %error, "TCP connection lost");
         if let Some(pipe) = self.release(at, matches!(error, ConnectionError::TransportError(_))) {
-            self.requeue(now, id, pipe, tell_peer);
+            self.requeue(now, id, pipe);
         }
         if is_unkept || (!self.paths.iter().any(Path::is_usable) && !self.may_rejoin()) {
             self.say_close(
                 Code::NO_VIABLE_PATH.into(),
                 Some(0),
-                b"a TCP connection was lost, and failover is off",
+                b"a TCP connection was lost, and nothing can replace it",
             );
-            return self.end(now, error);
+            // Refusals have used up the tokens before every path could be refused in turn.
+            let is_forgotten = self.has_failover() && !was_open && is_refusal(&error);
+            return self.end(
+                now,
+                if is_forgotten {
+                    ConnectionError::Reset
+                } else {
+                    error
+                },
+            );
         }
         if let Some(closure) = closure {
-            return self.remove_path(now, at, closure);
+            self.remove_path(now, at, closure);
+            return self.plan_redials(now);
         }
         let path = &mut self.paths[at];
         path.failures += u32::from(!was_open);
@@ -200,16 +222,20 @@ impl Session {
             _ => Action::Abort(socket),
         });
         pipe.inspect(|pipe| {
-            self.unconfirmed |= pipe.sent.has_unkept();
+            self.unconfirmed |= pipe.is_unconfirmed(self.plain.is_some());
             pipe.add_stats(&mut self.stats);
         })
     }
 
     /// Has other connections carry all that one had not delivered.
-    fn requeue(&mut self, now: Instant, path: crate::PathId, mut pipe: Box<Pipe>, tell_peer: bool) {
+    fn requeue(&mut self, now: Instant, path: crate::PathId, mut pipe: Box<Pipe>) {
+        let mut chunks = Vec::new();
         while let Some(entry) = pipe.sent.pop_within(u64::MAX) {
             match entry.item {
-                Item::Data(chunk) => self.streams.on_data_lost(chunk),
+                Item::Data(chunk) => {
+                    self.streams.on_data_lost(chunk);
+                    chunks.push((entry.record, chunk));
+                }
                 Item::Control(control) => self.streams.on_control_lost(control),
                 Item::Message(sequence) => self.mailbox.on_lost(sequence),
                 Item::Transient | Item::Upkeep => {}
@@ -218,12 +244,16 @@ impl Session {
         let Some(connection) = pipe.number else {
             return;
         };
-        if tell_peer {
-            let records = pipe.received.records;
-            self.mailbox.post(&Message::Abandon {
-                connection,
-                records,
-            });
+        let records = pipe.received.records;
+        self.mailbox.post(&Message::Abandon {
+            connection,
+            records,
+        });
+        if !chunks.is_empty() {
+            if self.departed.len() == DEPARTED_CONNECTIONS {
+                self.departed.pop_front();
+            }
+            self.departed.push_back(Departed { connection, chunks });
         }
         if let Some(qlog) = &mut self.qlog {
             trace::connection(qlog, now, "connection_lost", path, connection);

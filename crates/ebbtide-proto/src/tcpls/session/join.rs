@@ -250,6 +250,7 @@ impl Session {
             self.mailbox.post(&Message::Status(id, status));
         }
         if is_new {
+            self.streams.expect_several_paths();
             self.restart_silence(now);
         }
         self.clock.orphaned = None;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use rustls::pki_types::{CertificateDer, ServerName};
 
+use self::failover::Departed;
 use self::options::Options;
 use self::paths::Handover;
 use self::plain::Plain;
@@ -65,6 +66,8 @@ pub struct Session {
     /// In order of ID, and never empty.
     paths: Vec<Path>,
     next_socket: u64,
+    /// The newest of the connections that were lost before the peer said how much of them arrived.
+    departed: VecDeque<Departed>,
     scheduler: Box<dyn Scheduler>,
     /// Kept between bursts for its allocation.
     views: Vec<PathView>,
@@ -141,6 +144,7 @@ impl Session {
             plain: None,
             paths: vec![path],
             next_socket: 1,
+            departed: VecDeque::new(),
             scheduler: (config.scheduler)(),
             views: Vec::new(),
             turns: 0,

@@ -225,7 +225,8 @@ impl Session {
             return;
         };
         match (pipe.stage, &self.role) {
-            (Stage::Joining(None), _) => self.send_join(now, at),
+            // A refusal may remove the path. Its tickets wait for the server's settings anyway.
+            (Stage::Joining(None), _) => return self.send_join(now, at),
             (Stage::Opening, Role::Client(client)) => {
                 let protocol = pipe.tls.info.as_ref().and_then(|info| info.alpn.as_deref());
                 let is_plain = protocol.and_then(application_protocol).is_none();

@@ -26,8 +26,9 @@ pub(super) struct Options {
     answers: VecDeque<(OptionId, Result<(), OptionError>)>,
     /// The peer's option that the owner of the sockets is applying.
     applying: Option<(OptionId, TcpOption)>,
-    /// The part of a program that has arrived.
+    /// The part of a program that has arrived, if any can be trusted, and its length.
     code: Vec<u8>,
+    code_len: usize,
 }
 
 impl Session {
@@ -194,7 +195,8 @@ impl Session {
     }
 
     pub(super) fn on_user_timeout(&mut self, now: Instant, id: OptionId, timeout: Duration) {
-        let timeout = self.set_user_timeout(now, timeout);
+        let ceiling = self.config.tcpls.user_timeout.unwrap_or(Duration::MAX);
+        let timeout = self.set_user_timeout(now, timeout.min(ceiling));
         self.answer(id, TcpOption::UserTimeout(timeout), Ok(()));
     }
 
@@ -213,26 +215,28 @@ impl Session {
     }
 
     pub(super) fn on_code(&mut self, part: &[u8]) -> Result<(), TransportError> {
-        if self.options.code.len() + part.len() > PROGRAM_BYTES {
+        self.options.code_len += part.len();
+        if self.options.code_len > PROGRAM_BYTES {
             return Err(Code::PROTOCOL_VIOLATION.because("a program is too long"));
         }
-        self.options.code.extend_from_slice(part);
+        if !self.config.tcpls.trusted_programs.is_empty() {
+            self.options.code.extend_from_slice(part);
+        }
         Ok(())
     }
 
     pub(super) fn on_program(&mut self, id: OptionId) {
         let code = bytes::Bytes::from(std::mem::take(&mut self.options.code));
-        let hash = sha256(&code);
-        if self.config.tcpls.trusted_programs.contains(&hash) {
+        self.options.code_len = 0;
+        if self.config.tcpls.trusted_programs.contains(&sha256(&code)) {
             return self.apply(
                 id,
                 TcpOption::Program(code.clone()),
                 Ok(Action::UseProgram(code, id)),
             );
         }
-        let hex: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
         // The notice does not keep a stranger's code.
-        let refusal = Err(format!("the program with the hash {hex} is not trusted"));
+        let refusal = Err("the program's hash is not trusted".into());
         self.answer(id, TcpOption::Program(bytes::Bytes::new()), refusal);
     }
 

@@ -115,7 +115,7 @@ impl Session {
         if pipe.tls.output.is_empty() && pipe.tls.is_established() {
             let mut batch = Batch::new(now, pipe, &mut out[len..], self.record_size);
             (batch.framed, batch.budget) = (false, budget);
-            self.streams.write_data(&mut batch);
+            batch.fill(|batch| self.streams.write_data(batch));
             len += batch.finish(u64::MAX);
             while let Some(Item::Data(chunk)) =
                 pipe.sent.pop_within(u64::MAX).map(|entry| entry.item)

@@ -249,7 +249,7 @@ impl Session {
                 batch.lone_frame(&frame, Item::Transient);
                 self.outgoing_datagrams.pop();
             }
-            self.streams.write_data(&mut batch);
+            batch.fill(|batch| self.streams.write_data(batch));
         } else if share == Share::Own && closure.is_none() {
             while let Some(mut chunk) = batch.pipe.copies.pop_front() {
                 if !self.streams.write_copy(&mut chunk, &mut batch) {
@@ -257,7 +257,7 @@ impl Session {
                     break;
                 }
             }
-            self.streams.write_pinned(*id, &mut batch);
+            batch.fill(|batch| self.streams.write_pinned(*id, batch));
         }
         let len = batch.finish(ACK_REQUEST_BYTES.min(self.config.send_buffer / 4));
         if self.datagram_writer
@@ -331,6 +331,9 @@ fn write_own_frames(batch: &mut Batch<'_>, report: Report, closing: bool) {
     batch.ack();
     // The report is the longest, and the others take a byte each.
     if batch.pipe.stage != Stage::Open || !batch.takes(Frame::Report(report).encoded_len() + 3) {
+        return;
+    }
+    if !batch.pipe.sent.takes_upkeep() {
         return;
     }
     if let Some(answers_echo) = batch.pipe.report_due.take() {
