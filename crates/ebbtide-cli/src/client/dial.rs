@@ -268,7 +268,7 @@ impl Dialer {
             // Another program may hold the TCP port, so only QUIC's failure would be conclusive.
             (Ok(Err(Fault::Final(error))), None) => {
                 self.note_clue("TCP", &error);
-                return std::future::pending().await;
+                return None;
             }
             (_, None) => return None,
         };

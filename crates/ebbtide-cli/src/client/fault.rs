@@ -35,6 +35,10 @@ impl Fault {
                 None => Self::broken(server, error),
             },
             ConnectionError::ConnectionClosed(theirs) => match theirs.code().tls_alert() {
+                // TCPLS says this of a TCP connection that something has tampered with.
+                Some(AlertDescription::BadRecordMac | AlertDescription::RecordOverflow) => {
+                    Self::lost(server, error)
+                }
                 Some(alert) => Self::Final(tls::explain_alert(&name, alert)),
                 None => Self::lost(server, error),
             },

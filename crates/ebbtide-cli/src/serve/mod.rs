@@ -60,12 +60,12 @@ pub(crate) async fn run(args: ServeArgs) -> Result<()> {
     let tcp = tcp::Server::new(
         host.tls.clone(),
         host.endpoint.clone(),
-        service.clone(),
+        service,
         draining.clone(),
     );
     let serving = async {
         let over_tcp = join_all(listeners.into_iter().map(|listener| tcp.serve(listener)));
-        tokio::join!(http3.serve(&host.endpoint, service), over_tcp)
+        tokio::join!(tcp.serve_http3(&http3), over_tcp)
     };
     let giving_up = async {
         stop.requested().await;

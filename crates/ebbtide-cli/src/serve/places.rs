@@ -1,6 +1,7 @@
 //! Bounds the open TCP connections, without letting clients that have no credentials use them up.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -14,7 +15,7 @@ pub(super) struct Places {
 /// The connections that have yet to make an admitted request, oldest first.
 #[derive(Default)]
 struct Strangers {
-    evictions: BTreeMap<u64, CancellationToken>,
+    evictions: BTreeMap<u64, (SocketAddr, CancellationToken)>,
     next: u64,
 }
 
@@ -35,9 +36,9 @@ impl Places {
     }
 
     /// Waits for a place. If none is free, the oldest stranger loses its own.
-    pub(super) async fn take(self: &Arc<Self>) -> Place {
+    pub(super) async fn take(self: &Arc<Self>, peer: SocketAddr) -> Place {
         if self.free.available_permits() == 0
-            && let Some((_, oldest)) = self.strangers().evictions.pop_first()
+            && let Some((_, (_, oldest))) = self.strangers().evictions.pop_first()
         {
             oldest.cancel();
         }
@@ -45,13 +46,22 @@ impl Places {
         let (mut strangers, eviction) = (self.strangers(), CancellationToken::new());
         let number = strangers.next;
         strangers.next += 1;
-        strangers.evictions.insert(number, eviction.clone());
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        strangers.evictions.insert(number, (peer, eviction.clone()));
         Place {
             places: self.clone(),
             number,
             eviction,
             _permit: permit.expect("the semaphore is never closed"),
         }
+    }
+
+    /// Ends the risk of eviction for the connection from `peer`. Returns whether there was any.
+    pub(super) fn keep(&self, peer: SocketAddr) -> bool {
+        let evictions = &mut self.strangers().evictions;
+        let before = evictions.len();
+        evictions.retain(|_, (other, _)| (other.ip(), other.port()) != (peer.ip(), peer.port()));
+        evictions.len() < before
     }
 
     fn strangers(&self) -> MutexGuard<'_, Strangers> {
@@ -82,11 +92,14 @@ mod tests {
 
     #[tokio::test]
     async fn a_newcomer_displaces_the_oldest_stranger_and_nobody_else() {
-        let places = Places::new(3);
-        let [known, old, young] = [(); 3].map(|()| places.take().now_or_never().unwrap());
-        known.keep();
+        let (places, peer) = (Places::new(3), |port| {
+            SocketAddr::from(([192, 0, 2, 1], port))
+        });
+        let [known, old, young] =
+            [1, 2, 3].map(|port| places.take(peer(port)).now_or_never().unwrap());
+        assert!(places.keep(peer(1)) && !places.keep(peer(1)));
 
-        let mut newcomer = pin!(places.take());
+        let mut newcomer = pin!(places.take(peer(4)));
         assert!(newcomer.as_mut().now_or_never().is_none());
         let evicted = [&known, &old, &young].map(|place| place.eviction.is_cancelled());
         assert_eq!(evicted, [false, true, false]);
@@ -94,7 +107,7 @@ mod tests {
 
         let all = [known, young, newcomer.await];
         all.iter().for_each(Place::keep);
-        assert!(places.take().now_or_never().is_none());
+        assert!(places.take(peer(5)).now_or_never().is_none());
         assert!(!all.iter().any(|place| place.eviction.is_cancelled()));
     }
 }

@@ -5,8 +5,9 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
-use ebbtide::Endpoint;
+use ebbtide::{Carrier, Connection, Endpoint};
 use futures_util::future::BoxFuture;
 use http::{Request, header};
 use hyper::body::Incoming;
@@ -32,6 +33,8 @@ pub(super) struct Server {
     endpoint: Endpoint,
     service: Service,
     draining: CancellationToken,
+    /// Cancelled once HTTP/3 has drained. Until then, its TCPLS sessions may need new connections.
+    drained: CancellationToken,
     places: Arc<Places>,
 }
 
@@ -48,14 +51,24 @@ impl Server {
             endpoint,
             service,
             draining,
+            drained: CancellationToken::new(),
             places: Places::new(limits::TCP_CONNECTIONS),
         }
     }
 
-    /// Returns once draining has begun and every connection has ended.
+    /// Serves HTTP/3, over QUIC and over the TCPLS sessions of this server, until it has drained.
+    pub(super) async fn serve_http3(&self, http3: &ebbtide_h3::Server) {
+        let (service, places) = (self.service.clone(), self.places.clone());
+        http3
+            .serve(&self.endpoint, Http3Handler { service, places })
+            .await;
+        self.drained.cancel();
+    }
+
+    /// Returns once HTTP/3 has drained and every connection has ended.
     pub(super) async fn serve(&self, listener: TcpListener) {
         let connections = TaskTracker::new();
-        self.draining
+        self.drained
             .run_until_cancelled(self.accept(listener, &connections))
             .await;
         connections.close();
@@ -69,7 +82,7 @@ impl Server {
                 sleep(limits::MIN_BACKOFF).await;
                 continue;
             };
-            let (server, place) = (self.clone(), Arc::new(self.places.take().await));
+            let (server, place) = (self.clone(), Arc::new(self.places.take(peer).await));
             connections.spawn(async move {
                 let conversation = server.converse(stream, peer, place.clone());
                 if let Some(Err(error)) = place.eviction.run_until_cancelled(conversation).await {
@@ -92,11 +105,18 @@ impl Server {
         let port = stream.local_addr()?.port();
         let deadline = Instant::now() + limits::CONNECT_TIMEOUT;
         let hello = timeout_at(deadline, hello::read(&mut stream));
-        let Some(hello) = self.draining.run_until_cancelled(hello).await else {
+        let Some(hello) = self.drained.run_until_cancelled(hello).await else {
             return Ok(());
         };
         let accepted = match hello?? {
-            Hello::Tcpls(read) => return Ok(self.endpoint.serve_tcp(stream, &read).await?),
+            Hello::Tcpls(read) => {
+                let serving = self.endpoint.serve_tcp(stream, &read);
+                return Ok(self
+                    .drained
+                    .run_until_cancelled(serving)
+                    .await
+                    .unwrap_or(Ok(()))?);
+            }
             Hello::Other(accepted) => StartHandshake::from_parts(*accepted, stream),
         };
         let handshake = timeout_at(deadline, accepted.into_stream(self.tls.clone()));
@@ -188,5 +208,46 @@ impl hyper::service::Service<Request<Incoming>> for Handler {
             );
             Ok(response)
         })
+    }
+}
+
+/// The site as HTTP/3 sees it. An admitted request keeps the places of its TCPLS session.
+#[derive(Clone)]
+struct Http3Handler {
+    service: Service,
+    places: Arc<Places>,
+}
+
+impl tower_service::Service<Request<ebbtide_h3::Body>> for Http3Handler {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<ebbtide_h3::Body>) -> Self::Future {
+        if let Some(peer) = request.extensions().get::<ebbtide_h3::Peer>()
+            && peer.connection().carrier() == Carrier::Tcpls
+            && self.service.0.admits(request.headers())
+            && self.places.keep(peer.remote_address())
+        {
+            tokio::spawn(keep_places(self.places.clone(), peer.connection().clone()));
+        }
+        self.service.call(request)
+    }
+}
+
+/// Keeps the place of every TCP connection that a session has or gains.
+async fn keep_places(places: Arc<Places>, connection: Connection) {
+    let mut events = connection.path_events();
+    loop {
+        for path in connection.paths() {
+            places.keep(path.remote);
+        }
+        if events.next().await.is_none() {
+            return;
+        }
     }
 }

@@ -74,9 +74,10 @@ fn each_server_speaks_only_its_own_protocol() {
         home.serve(""),
         home.server(&mut home.command("perf --serve")),
     );
-    assert_has(
-        &home.fails("connect", &format!("perf {}", files.at(""))),
-        "perf --serve",
+    let message = home.fails("connect", &format!("perf {}", files.at("")));
+    assert!(
+        message.contains("perf --serve") && !message.contains("timed out"),
+        "{message}"
     );
     assert_has(
         &home.fails("connect", &format!("get {} --transport v1", perf.at("/a"))),

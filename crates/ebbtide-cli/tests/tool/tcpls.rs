@@ -75,6 +75,34 @@ fn a_download_fails_over_without_asking_again() {
 }
 
 #[test]
+fn a_draining_server_still_takes_joins() {
+    let (home, content) = home_with_file(8 * MIB);
+    let server = home.serve("");
+    let proxy = Proxy {
+        share: 700_001,
+        ..Proxy::default()
+    }
+    .to(server.address);
+    // Nothing reads the pipe at first, so the download is under way when the signal comes.
+    let mut get = home.command(&format!(
+        "get {proxy}/file --pin {} --transport tcpls -o - --timeout 20",
+        server.pin
+    ));
+    let mut get = get
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let (mut pipe, mut received) = (get.stdout.take().unwrap(), vec![0]);
+    pipe.read_exact(&mut received).unwrap();
+    server.process.signal(rustix::process::Signal::TERM);
+    server.process.await_message("finishing the requests");
+    pipe.read_to_end(&mut received).unwrap();
+    assert!(get.wait().unwrap().success() && received == content);
+    server.process.wait().ok();
+}
+
+#[test]
 fn when_udp_dies_in_mid_transfer_get_and_put_resume_over_tcpls() {
     let (home, content) = home_with_file(3 * MIB);
     let server = home.serve_uploads();
