@@ -252,6 +252,9 @@ pub(crate) struct TcplsArgs {
     /// Use TCP Fast Open where the system allows it
     #[arg(long)]
     pub(crate) fast_open: bool,
+    /// Let the peer load the eBPF congestion controller with this SHA-256 into the kernel; repeatable
+    #[arg(long, value_name = "HASH", value_parser = parse_program_hash)]
+    pub(crate) trust_ebpf: Vec<[u8; 32]>,
 }
 
 #[derive(Args, Clone, Copy, Default)]
@@ -368,6 +371,16 @@ fn parse_udp_payload(text: &str) -> Result<u16, &'static str> {
 fn parse_user_timeout(text: &str) -> Result<Duration, &'static str> {
     let timeout = Some(parse_seconds(text)?).filter(|timeout| timeout.as_millis() >= 100);
     timeout.ok_or("the least is 0.1 seconds")
+}
+
+fn parse_program_hash(text: &str) -> Result<[u8; 32], &'static str> {
+    let mut hash = [0; 32];
+    hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut hash)
+        .map_err(|_| "expected 64 hex digits, as sha256sum prints them")?;
+    let can_load = cfg!(all(feature = "ebpf", target_os = "linux"));
+    can_load
+        .then_some(hash)
+        .ok_or("this needs Linux, and a build with --features ebpf")
 }
 
 fn parse_record_size(text: &str) -> Result<usize, &'static str> {

@@ -53,6 +53,9 @@ fn tcpls_config(
         .user_timeout(args.user_timeout)
         .failover(!args.no_failover)
         .fast_open(args.fast_open);
+    for hash in &args.trust_ebpf {
+        config.trust_program(*hash);
+    }
     if let Some(bytes) = args.record_size {
         config.record_size(bytes);
     }

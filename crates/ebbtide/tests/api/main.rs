@@ -4,6 +4,8 @@ mod allocations;
 mod cancellation;
 mod closing;
 mod datagrams;
+#[cfg(all(feature = "ebpf", target_os = "linux"))]
+mod ebpf;
 mod events;
 mod faulty;
 mod handshake;
