@@ -2,7 +2,7 @@
 
 import unittest
 
-from netlab import report
+from netlab import measures, report
 from netlab.measures import GOODPUT, LONGEST_STALL, SENT_TWICE, STALL_SUM, Median, Record
 from netlab.scenarios import EBBTIDE, ONE_PATH, Goal
 
@@ -28,6 +28,20 @@ class MeasuresTest(unittest.TestCase):
         self.assertAlmostEqual(STALL_SUM.of(record), 400)
         self.assertAlmostEqual(SENT_TWICE.of(record), 4)
         self.assertEqual([round(rate) for rate in record.goodput_over_time(0.25)], [8, 8])
+
+    def test_recovery_ends_with_the_stall_that_the_fault_caused(self) -> None:
+        arrivals = [(at, 1) for at in (0, 0.9, 1.01, 1.3, 1.31, 2.5)]
+        self.assertAlmostEqual(measures.recovery(Record(arrivals, 0, 0, [1])), 0.3)
+
+    def test_the_worst_window_need_not_be_aligned_and_must_be_near_a_move(self) -> None:
+        arrivals = [
+            (n / 100, 10_000) for n in range(500) if not 120 <= n < 130 and not 400 <= n < 450
+        ]
+        self.assertAlmostEqual(measures.worst_window(Record(arrivals, 0, 0, [1])), 4.8, delta=0.33)
+
+    def test_jains_index_of_one_share_to_three(self) -> None:
+        record = Record([(0, 9), (1, 1)], 0, 0, [], [(1, 3)])
+        self.assertAlmostEqual(measures.jain(record, 0.5, 2), 0.8)
 
     def test_a_goal_compares_rounds_that_both_completed(self) -> None:
         results = {EBBTIDE.name: {0: lasting(9), 1: lasting(1)}, ONE_PATH.name: {1: lasting(2)}}

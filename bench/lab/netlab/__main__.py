@@ -14,7 +14,6 @@ from tempfile import TemporaryDirectory
 
 from . import report
 from .host import LabError, run
-from .measures import MEASURES
 from .scenarios import SCENARIOS, Scenario
 from .trial import Trial
 
@@ -33,7 +32,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="bench/lab/run",
         description="Times downloads over shaped and failing paths, in network namespaces.",
-        epilog="scenarios:\n" + "\n".join(f"  {s.name:12}{s.title}" for s in SCENARIOS),
+        epilog="scenarios:\n" + "\n".join(f"  {s.name:17}{s.title}" for s in SCENARIOS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -84,10 +83,10 @@ def play(scenario: Scenario, options: argparse.Namespace, work: Path) -> bool:
     print(f"\n{scenario.name}: {scenario.title} ({scenario.size / 1e6:g} MB)", flush=True)
     results = measure(scenario, options, work)
     verdicts = [report.verdict(goal, results) for goal in scenario.goals]
-    print(report.table(results), *(line for _, line in verdicts), sep="\n")
+    print(report.table(results, scenario.measures), *(line for _, line in verdicts), sep="\n")
 
     figures = {
-        name: {n: {m.name: m.of(record) for m in MEASURES} for n, record in rounds.items()}
+        name: {n: {m.name: m.of(record) for m in scenario.measures} for n, record in rounds.items()}
         for name, rounds in results.items()
     }
     stem = options.out / f"lab-{scenario.name}"

@@ -23,6 +23,21 @@ def blackhole(at: float, path: int) -> Fault:
     return Fault(at, f"path {path} blackholed", apply)
 
 
+def reset(at: float, path: int) -> Fault:
+    """The path answers every TCP segment with a reset, as a firewall that has lost its state."""
+
+    def apply(network: Network) -> None:
+        rule = f"add rule {FAULT_CHAIN} meta l4proto tcp reject with tcp reset"
+        network.paths[path - 1].router.nft(rule)
+
+    return Fault(at, f"path {path} reset", apply)
+
+
+def mark(at: float, label: str) -> Fault:
+    """Something that a flow does by itself."""
+    return Fault(at, label, lambda _: None)
+
+
 def only(at: float, path: int) -> Fault:
     """The path heals, and then all the others are blackholed."""
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from .host import Command, LabError
+from .host import Command, LabError, run
 from .topology import Network
 
 PORT = 4433
 ETHERNET_AND_IP = 14 + 20
+TCP_WITH_TIMESTAMPS = 20 + 12
+CONTROLLERS = Path(__file__).parents[3] / "crates/ebbtide/ebpf"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Ebbtide(Flow):
     paths: int | None = None
     server_flags: tuple[str, ...] = ()
     client_flags: tuple[str, ...] = ()
+    # Whether all paths but the first are backups.
+    standby: bool = False
 
     @property
     def header_bytes(self) -> int:
@@ -75,8 +79,49 @@ class Ebbtide(Flow):
 
         url = f"https://{paths[0].server_ip}:{PORT}/{stage.file.name}"
         get: Command = [stage.ebbtide, "get", url, "--pin", ready["pin"], "-v", "-o", "-"]
-        get += [f"--path={path.interface}" for path in paths]
+        suffix = ",backup" if self.standby else ""
+        get += [f"--path={path.interface}{suffix if n else ''}" for n, path in enumerate(paths)]
         return stage.network.client.start([*get, *self.client_flags], stage.log)
+
+
+@dataclass(frozen=True)
+class Tcpls(Ebbtide):
+    """The same over TCPLS, with the paper's user timeout."""
+
+    client_flags: tuple[str, ...] = ("--transport=tcpls", "--user-timeout=0.25")
+
+    @property
+    def header_bytes(self) -> int:
+        return ETHERNET_AND_IP + TCP_WITH_TIMESTAMPS
+
+
+@dataclass(frozen=True)
+class Scripted(Flow):
+    """The library's example `scripted`, for what the tool has no flag for."""
+
+    # When the client migrates, and to which path.
+    moves: tuple[tuple[float, int], ...] = ()
+    # When it sends the server a congestion controller, and that one's source.
+    controllers: tuple[tuple[float, Path], ...] = ()
+
+    @property
+    def header_bytes(self) -> int:
+        return ETHERNET_AND_IP + TCP_WITH_TIMESTAMPS
+
+    def start(self, stage: Stage) -> subprocess.Popen[bytes]:
+        program, certificate = stage.ebbtide.parent / "examples/scripted", stage.scratch / "der"
+        if not program.is_file():
+            raise LabError(f"{program} is missing; docs/lab.md says how to build it")
+        addresses = [f"{path.server_ip}:{PORT}" for path in stage.network.paths]
+        steps, objects = [f"{at}={addresses[path - 1]}" for at, path in self.moves], []
+        for at, source in self.controllers:
+            objects.append(stage.scratch / f"{source.stem}.o")
+            flags = ["-O2", "-g", "-target", "bpf", f"-I{CONTROLLERS}"]
+            run(["clang", *flags, "-c", source, "-o", objects[-1]])
+            steps.append(f"{at}={objects[-1]}")
+        stage.serve([program, "serve", f"0.0.0.0:{PORT}", certificate, stage.file, *objects])
+        get: Command = [program, "get", addresses[0], certificate, *steps]
+        return stage.network.client.start(get, stage.log)
 
 
 @dataclass(frozen=True)
@@ -84,11 +129,12 @@ class Mptcp(Flow):
     """The kernel's Multipath TCP, with one subflow on each path, and without TLS."""
 
     congestion: str = "cubic"
+    standby: bool = False
 
     @property
     def header_bytes(self) -> int:
         # TCP, its timestamps, and the data sequence signal.
-        return ETHERNET_AND_IP + 20 + 12 + 20
+        return ETHERNET_AND_IP + TCP_WITH_TIMESTAMPS + 20
 
     def start(self, stage: Stage) -> subprocess.Popen[bytes]:
         network = stage.network
@@ -101,7 +147,8 @@ class Mptcp(Flow):
                     f"mptcp endpoint add {path.client_ip} dev {path.interface} subflow"
                 )
             else:
-                network.server.ip(f"mptcp endpoint add {path.server_ip} signal")
+                flags = "signal backup" if self.standby else "signal"
+                network.server.ip(f"mptcp endpoint add {path.server_ip} {flags}")
 
         end: Command = [sys.executable, "-S", Path(__file__).with_name("mptcp_end.py")]
         end += [self.congestion, str(PORT)]

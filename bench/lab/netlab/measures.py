@@ -1,23 +1,37 @@
 """The record of one download, and the figures that come from it."""
 
+import bisect
 import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # A shorter gap is ordinary loss recovery.
 STALL_SECONDS = 0.1
+# How long after a fault the data that was already past it may still arrive.
+DRAIN_SECONDS = 0.1
+WINDOW_SECONDS = 0.25
+# From the request to migrate until the old path has closed, with room to spare.
+MIGRATION_SECONDS = 1.5
+# What two CUBIC flows are given to converge.
+SETTLING_SECONDS = 15
+
+Arrivals = list[tuple[float, int]]
 
 
 @dataclass(frozen=True)
 class Record:
     # When each piece of payload reached the application, in seconds from the first, and its size.
-    arrivals: list[tuple[float, int]]
+    arrivals: Arrivals
     # What the server sent, less the headers that every packet needs.
     sent_bytes: int
     # The most that a delay line overshot, in seconds.
     lateness: float
+    # When the lab began to apply each fault.
+    faults: list[float] = field(default_factory=list)
+    # Those of a flow that shared the bottleneck.
+    rival: Arrivals = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -39,6 +53,36 @@ class Record:
         return steps[:-1]
 
 
+def recovery(record: Record) -> float:
+    """From the first fault to the end of the stall that it caused."""
+    fault, times = record.faults[0], [at for at, _ in record.arrivals]
+    near = [
+        (b - a, b) for a, b in itertools.pairwise(times) if a < fault + DRAIN_SECONDS and b > fault
+    ]
+    return max(near)[1] - fault
+
+
+def worst_window(record: Record) -> float:
+    """The least Mbit/s in any window that a migration touches."""
+    times = [at for at, _ in record.arrivals]
+    totals = list(itertools.accumulate(size for _, size in record.arrivals))
+    # The worst window starts just after an arrival.
+    return min(
+        (totals[bisect.bisect_right(times, at + WINDOW_SECONDS) - 1] - total)
+        * 8e-6
+        / WINDOW_SECONDS
+        for at, total in zip(times, totals, strict=True)
+        if any(-WINDOW_SECONDS <= at - move <= MIGRATION_SECONDS for move in record.faults)
+    )
+
+
+def jain(record: Record, start: float, end: float) -> float:
+    """Jain's index of the flow and its rival: 1 for equal shares, and 0.5 if one has all."""
+    flows = record.arrivals, record.rival
+    shares = [sum(size for at, size in arrivals if start <= at < end) for arrivals in flows]
+    return sum(shares) ** 2 / (2 * sum(share**2 for share in shares))
+
+
 @dataclass(frozen=True)
 class Measure:
     name: str
@@ -56,6 +100,14 @@ STALL_SUM = Measure(
 SENT_TWICE = Measure("sent twice", "%", 1, lambda r: 100 * (r.sent_bytes / r.size - 1))
 LATENESS = Measure("lab's lateness", "ms", 1, lambda r: 1e3 * r.lateness)
 MEASURES = [GOODPUT, LONGEST_STALL, STALL_SUM, SENT_TWICE, LATENESS]
+
+# For the scenarios that name them.
+RECOVERY = Measure("fault to next byte", "ms", 0, lambda r: 1e3 * recovery(r))
+WORST_WINDOW = Measure("worst 250 ms", "Mbit/s", 1, worst_window)
+FAIRNESS_BEFORE = Measure("before", "Jain", 2, lambda r: jain(r, r.faults[-1] - 3, r.faults[-1]))
+FAIRNESS_AFTER = Measure(
+    "after", "Jain", 2, lambda r: jain(r, r.faults[-1] + SETTLING_SECONDS, r.seconds)
+)
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,19 @@
 import math
 
 from . import charts
-from .measures import MEASURES, Median, Record
+from .measures import Measure, Median, Record
 from .scenarios import Goal, Scenario
 
 # By flow, then by round. A round that failed is missing.
 Results = dict[str, dict[int, Record]]
 
 
-def table(results: Results) -> str:
-    rows = [["", "rounds", *(f"{measure.name}, {measure.unit}" for measure in MEASURES)]]
+def table(results: Results, measures: list[Measure]) -> str:
+    rows = [["", "rounds", *(f"{measure.name}, {measure.unit}" for measure in measures)]]
     for name, rounds in results.items():
         cells = [
             Median.of(map(m.of, rounds.values())).show(m.digits) if rounds else "-"
-            for m in MEASURES
+            for m in measures
         ]
         rows.append([name, str(len(rounds)), *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -49,5 +49,7 @@ def chart(scenario: Scenario, results: Results) -> str | None:
         return None
     typical = sorted(first, key=lambda number: first[number].seconds)[len(first) // 2]
     records = {name: rounds[typical] for name, rounds in results.items() if typical in rounds}
+    if rival := first[typical].rival:
+        records["TCP with the kernel's CUBIC, beside it"] = Record(rival, 0, 0)
     capacity = sum(shape.mbit_per_second for shape in scenario.shapes)
     return charts.goodput(scenario.title, records, scenario.faults(typical), capacity)

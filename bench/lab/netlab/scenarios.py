@@ -7,8 +7,19 @@ from pathlib import Path
 
 from . import faults, topology
 from .faults import Fault
-from .flows import Ebbtide, Flow, Mptcp
-from .measures import GOODPUT, LONGEST_STALL, SENT_TWICE, STALL_SUM, Measure
+from .flows import CONTROLLERS, Ebbtide, Flow, Mptcp, Scripted, Tcpls
+from .measures import (
+    FAIRNESS_AFTER,
+    FAIRNESS_BEFORE,
+    GOODPUT,
+    LONGEST_STALL,
+    MEASURES,
+    RECOVERY,
+    SENT_TWICE,
+    STALL_SUM,
+    WORST_WINDOW,
+    Measure,
+)
 from .topology import Network, Shape
 
 MB = 1_000_000
@@ -38,6 +49,12 @@ class Scenario:
     # Given the round's number, from 0.
     faults: Callable[[int], list[Fault]] = lambda _: []
     time_limit: float = 30
+    # When a TCP flow starts to share the first path.
+    rival_from: float | None = None
+
+    @property
+    def measures(self) -> list[Measure]:
+        return list(dict.fromkeys([*(goal.measure for goal in self.goals), *MEASURES]))
 
 
 ONE_PATH = Ebbtide("Ebbtide, one path", paths=1)
@@ -49,6 +66,22 @@ ADDS_UP = [
     Goal(GOODPUT, EBBTIDE, ONE_PATH, at_least=1.9),
     *(Goal(GOODPUT, EBBTIDE, rival, at_least=0.95) for rival in MPTCP),
 ]
+
+TCPLS = Tcpls("Ebbtide TCPLS")
+TCPLS_ONE_PATH = Tcpls("Ebbtide TCPLS, one path", paths=1)
+SMALL_RECORDS = Tcpls("Ebbtide TCPLS, 1,500-byte records", server_flags=("--record-size=1500",))
+STANDBY = Tcpls("Ebbtide TCPLS", standby=True)
+MPTCP_STANDBY = Mptcp("MPTCP, CUBIC", standby=True)
+MIGRATING = Scripted("Ebbtide TCPLS", moves=((1.5, 2), (4, 1)))
+TIMID, CUBIC = Path(__file__).with_name("timid.bpf.c"), CONTROLLERS / "cubic.bpf.c"
+UPGRADED = Scripted("Ebbtide TCPLS", controllers=((0, TIMID), (10, CUBIC)))
+# What TCP delivers on a path of the default shape.
+PATH_GOODPUT = Shape().mbit_per_second * 1448 / 1500
+
+
+def rotation(_: int) -> list[Fault]:
+    return [faults.only(0.5 + 5 * turn, 1 + turn % 4) for turn in range(12)]
+
 
 SCENARIOS = [
     Scenario(
@@ -91,7 +124,7 @@ SCENARIOS = [
         60 * MB,
         [EBBTIDE],
         [],
-        lambda _: [faults.only(0.5 + 5 * turn, 1 + turn % 4) for turn in range(12)],
+        rotation,
         time_limit=60,
     ),
     Scenario(
@@ -118,5 +151,70 @@ SCENARIOS = [
         [EBBTIDE],
         [Goal(LONGEST_STALL, EBBTIDE, at_most=1500)],
         lambda _: [faults.unplug(1, 1), faults.replug(1.5, 1)],
+    ),
+    Scenario(
+        "tcpls-blackhole",
+        "The path in use is blackholed, and another stands by",
+        topology.multihomed,
+        [Shape()] * 2,
+        8 * MB,
+        [STANDBY, MPTCP_STANDBY],
+        [Goal(RECOVERY, STANDBY, at_most=400)],
+        lambda _: [faults.blackhole(1.5, 1)],
+    ),
+    Scenario(
+        "tcpls-reset",
+        "The path in use is reset, and another stands by",
+        topology.multihomed,
+        [Shape()] * 2,
+        8 * MB,
+        [STANDBY, MPTCP_STANDBY],
+        [Goal(RECOVERY, STANDBY, at_most=150)],
+        lambda _: [faults.reset(1.5, 1)],
+    ),
+    Scenario(
+        "tcpls-rotation",
+        "Three of four paths are blackholed, in rotation",
+        topology.multihomed,
+        [Shape()] * 4,
+        60 * MB,
+        [TCPLS, MPTCP[0]],
+        [],
+        rotation,
+        time_limit=90,
+    ),
+    Scenario(
+        "tcpls-migration",
+        "The client migrates to another path, and back",
+        topology.multihomed,
+        [Shape()] * 2,
+        26 * MB,
+        [MIGRATING],
+        [Goal(WORST_WINDOW, MIGRATING, at_least=round(0.9 * PATH_GOODPUT, 1))],
+        lambda _: [faults.mark(at, f"to path {path}") for at, path in MIGRATING.moves],
+    ),
+    Scenario(
+        "tcpls-aggregate",
+        "Two paths of 25 Mbit/s and 20 ms",
+        topology.multihomed,
+        [Shape()] * 2,
+        20 * MB,
+        [TCPLS, SMALL_RECORDS, MPTCP[0], TCPLS_ONE_PATH],
+        [Goal(GOODPUT, flow, TCPLS_ONE_PATH, at_least=1.9) for flow in (TCPLS, SMALL_RECORDS)],
+    ),
+    Scenario(
+        "tcpls-ebpf",
+        "A timid flow receives CUBIC as eBPF, at 100 Mbit/s and 60 ms",
+        topology.multihomed,
+        [Shape(100, 60, 750_000)],
+        200 * MB,
+        [UPGRADED],
+        [
+            Goal(FAIRNESS_BEFORE, UPGRADED, at_most=0.75),
+            Goal(FAIRNESS_AFTER, UPGRADED, at_least=0.9),
+        ],
+        lambda _: [faults.mark(UPGRADED.controllers[-1][0], "CUBIC sent")],
+        time_limit=120,
+        rival_from=3,
     ),
 ]

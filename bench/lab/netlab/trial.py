@@ -13,12 +13,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from threading import Event
+from threading import Event, Thread
 
 from .faults import Fault
-from .flows import Stage
-from .host import LabError, run
-from .measures import Record
+from .flows import PORT, Stage
+from .host import Command, LabError, run
+from .measures import Arrivals, Record
 from .scenarios import SCENARIOS
 from .topology import Network
 
@@ -63,9 +63,13 @@ def perform(trial: Trial) -> Record:
     flow = next(f for f in scenario.flows if f.name == trial.flow)
     expected = trial.file.read_bytes()
     network = scenario.topology(scenario.shapes, trial.delay_program)
-    client = flow.start(Stage(network, trial.ebbtide, trial.file, SCRATCH, sys.stderr.buffer))
+    stage = Stage(network, trial.ebbtide, trial.file, SCRATCH, sys.stderr.buffer)
+    client = flow.start(stage)
 
     began, ended = Event(), Event()
+    rival: Arrivals = []
+    if scenario.rival_from is not None:
+        Thread(target=compete, args=(stage, scenario.rival_from, began, rival), daemon=True).start()
     with ThreadPoolExecutor(1) as pool:
         injected = pool.submit(inject, scenario.faults(trial.round), network, began, ended)
         try:
@@ -73,25 +77,47 @@ def perform(trial: Trial) -> Record:
         finally:
             ended.set()
             began.set()
-        injected.result()
+        faults = injected.result()
 
     packets, sent = network.server.transmitted()
-    return Record(arrivals, sent - packets * flow.header_bytes, network.stop())
+    zero = arrivals[0][0]
+    return Record(
+        [(at - zero, size) for at, size in arrivals],
+        sent - packets * flow.header_bytes,
+        network.stop(),
+        [at - zero for at in faults],
+        [(at - zero, size) for at, size in rival if at < arrivals[-1][0]],
+    )
 
 
-def inject(faults: list[Fault], network: Network, began: Event, ended: Event) -> None:
+def compete(stage: Stage, delay: float, began: Event, arrivals: Arrivals) -> None:
+    """Runs another download over the first path, for as long as the trial lasts."""
+    end: Command = [sys.executable, "-S", Path(__file__).with_name("rival_end.py"), str(PORT + 1)]
+    stage.serve([*end, "serve"])
     began.wait()
-    start = time.monotonic()
+    time.sleep(delay)
+    network = stage.network
+    lines = network.client.start([*end, "get", network.paths[0].server_ip], stage.log).stdout
+    for line in lines or []:
+        arrivals.append((time.monotonic(), int(line)))
+
+
+def inject(faults: list[Fault], network: Network, began: Event, ended: Event) -> list[float]:
+    """Returns when it began to apply each."""
+    began.wait()
+    start, times = time.monotonic(), []
     for fault in faults:
         if ended.wait(start + fault.at - time.monotonic()):
-            return
+            break
+        times.append(time.monotonic())
         fault.apply(network)
         print(f"lab: {fault.label} at {time.monotonic() - start:.3f} s", file=sys.stderr)
+    return times
 
 
 def receive(
     client: subprocess.Popen[bytes], expected: bytes, time_limit: float, began: Event
-) -> list[tuple[float, int]]:
+) -> Arrivals:
     """Reads the client's output to its end, checking each byte and noting when it came."""
     assert client.stdout
     pipe, deadline = client.stdout.fileno(), time.monotonic() + time_limit
@@ -109,7 +135,7 @@ def receive(
         raise LabError(f"{received} of {len(expected)} bytes after {time_limit:g} s")
     if client.wait() or received < len(expected):
         raise LabError(f"exit status {client.returncode} after {received} of {len(expected)} bytes")
-    return [(at - arrivals[0][0], size) for at, size in arrivals]
+    return arrivals
 
 
 def main() -> None:
