@@ -23,13 +23,14 @@ const EVERY_STACK: &[Stack] = &[
     Quinn,
     QuinnRing,
     RustlsTcp,
+    RustlsTcpRing,
     RawUdp,
 ];
 const QUIC_RIVALS: &[Stack] = &[Quiche, Quiceh, S2nQuic, Quinn, QuinnRing];
 const QUINN: &[Stack] = &[Quinn, QuinnRing];
 const GOODPUT_TARGETS: &[Target] = &[
     Target::new(Reverso, 1.5, QUIC_RIVALS),
-    Target::new(Reverso, 1.0, &[RustlsTcp]),
+    Target::new(Reverso, 1.0, &[RustlsTcp, RustlsTcpRing]),
     Target::new(V1, 1.35, QUIC_RIVALS),
 ];
 const OVER_TCP: &[Stack] = &[
