@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 
-from . import browser, checks
+from . import browser, checks, multipath
 from .relay import Fate, Network
 
 KB = 1 << 10
@@ -21,6 +21,7 @@ class Plan(StrEnum):
     WARM_UP = "warm-up"
     KEY_UPDATE = "key-update"
     MIGRATE = "migrate"
+    ABANDON = "abandon"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Case:
     early_data: bool = False
     retry: bool = False
     preferred_address: bool = False
+    # The client opens a second path, if `backup` as one.
+    multipath: bool = False
+    backup: bool = False
     # The client opens in v1 and offers another version (RFC 9368).
     negotiate: bool = False
     # Ebbtide's end is the `ebbtide` command, not the libraries' endpoint.
@@ -122,6 +126,24 @@ CASES = [
     ),
     Case("connectionmigration", [MB], checks.preferred_address, preferred_address=True),
     Case("activemigration", [KB, MB], checks.migration, plan=Plan.MIGRATE),
+    Case("multipath", [2 * MB], multipath.both_carry_data, multipath=True),
+    Case("multipath-loss", [MB], multipath.loss, Network(loss=0.02), multipath=True),
+    Case(
+        "multipath-keyupdate",
+        [KB, 2 * MB],
+        multipath.key_update,
+        plan=Plan.KEY_UPDATE,
+        multipath=True,
+    ),
+    Case("multipath-abandon", [KB, 2 * MB], multipath.abandon, plan=Plan.ABANDON, multipath=True),
+    Case(
+        "multipath-backup",
+        [KB, MB],
+        multipath.backup,
+        plan=Plan.WARM_UP,
+        multipath=True,
+        backup=True,
+    ),
     Case("qpack", MANY_REQUESTS, checks.dynamic_qpack, plan=Plan.WARM_UP, http3=True),
     Case(
         "http3loss",

@@ -196,6 +196,7 @@ def attempt(case: Case, column: Column, settings: Settings, number: int) -> Outc
             server,
             preferred,
             relay.address,
+            relay.second_address,
             versions,
         )
         try:

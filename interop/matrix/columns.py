@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from .cases import Case
 from .keys import Version
 from .relay import Side
-from .stacks import Aioquic, Chromium, Ebbtide, Ngtcp2, Quiceh, Quinn, Stack, Tool
+from .stacks import Aioquic, Chromium, Ebbtide, Ngtcp2, Noq, Quiceh, Quinn, Stack, Tool
 
 V1, V2, REVERSO = Version.V1, Version.V2, Version.REVERSO
 
@@ -31,6 +31,8 @@ class Column:
     def supports(self, case: Case) -> bool:
         if (case.browse is not None) != isinstance(self.client, Chromium):
             return False
+        if case.multipath and not (self.client.multipath and self.server.multipath):
+            return False
         if case.name == "tshark" and self.version is not V1:
             return False
         return self.client.supports(case, Side.CLIENT) and self.server.supports(case, Side.SERVER)
@@ -50,7 +52,7 @@ class Column:
         return {Side.CLIENT: offer, Side.SERVER: (V1,) if agreed is V1 else offer}, agreed
 
 
-STANDARD_PEERS = [Quinn(), Ngtcp2(), Aioquic()]
+STANDARD_PEERS = [Quinn(), Noq(), Ngtcp2(), Aioquic()]
 
 COLUMNS = [
     *(Column("client", peer.name, Ebbtide(), peer) for peer in STANDARD_PEERS),

@@ -65,7 +65,7 @@ class Frame:
         words = [f"{name}={value}" for name, value in self.fields.items()]
         if self.kind.endswith("CLOSE"):
             words.append(repr(self.data))
-        elif self.kind.startswith("PATH"):
+        elif self.kind in ("PATH_CHALLENGE", "PATH_RESPONSE"):
             words.append(self.data.hex())
         elif self.data:
             words.append(f"len={len(self.data)}")
@@ -93,6 +93,13 @@ REGULAR: dict[int, tuple[str, str, bool]] = {
     0x1E: ("HANDSHAKE_DONE", "", False),
     0x1F: ("IMMEDIATE_ACK", "", False),
     0xAF: ("ACK_FREQUENCY", "sequence threshold delay reordering", False),
+    0x3E75: ("PATH_ABANDON", "path error", False),
+    0x3E76: ("PATH_STATUS_BACKUP", "path sequence", False),
+    0x3E77: ("PATH_STATUS_AVAILABLE", "path sequence", False),
+    0x3E79: ("PATH_RETIRE_CONNECTION_ID", "path sequence", False),
+    0x3E7A: ("MAX_PATH_ID", "limit", False),
+    0x3E7B: ("PATHS_BLOCKED", "limit", False),
+    0x3E7C: ("PATH_CIDS_BLOCKED", "path sequence", False),
 }
 
 
@@ -107,13 +114,15 @@ def read_frame(cursor: Cursor) -> Frame:
         offset = cursor.varint() if code & 4 else 0
         data = cursor.take(cursor.varint() if code & 2 else cursor.left)
         return Frame("STREAM", {"id": stream, "offset": offset, "fin": code & 1}, data)
-    if code in (0x02, 0x03):
-        fields = varints(cursor, "largest delay gaps first")
+    # PATH_ACK and PATH_NEW_CONNECTION_ID put a path ID before their namesakes' fields (RFC 10069).
+    path = cursor.varint() if code in (0x3E, 0x3F, 0x3E78) else 0
+    if code in (0x02, 0x03, 0x3E, 0x3F):
+        fields = {"path": path} | varints(cursor, "largest delay gaps first")
         for _ in range(2 * fields["gaps"]):
             cursor.varint()
-        return Frame("ACK", fields | varints(cursor, "ect0 ect1 ce" if code == 0x03 else ""))
-    if code == 0x18:
-        fields = varints(cursor, "sequence retire")
+        return Frame("ACK", fields | varints(cursor, "ect0 ect1 ce" if code & 1 else ""))
+    if code in (0x18, 0x3E78):
+        fields = {"path": path} | varints(cursor, "sequence retire")
         connection_id = cursor.take(cursor.integer(1))
         cursor.take(16)
         return Frame("NEW_CONNECTION_ID", fields, connection_id)

@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Iterable
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
@@ -81,17 +82,21 @@ class Keys:
             return stream.encryptor().update(bytes(16))
         return self._header_block.update(sample)
 
-    def open(self, number: int, phase: int, header: bytes, sealed: bytes) -> bytes | None:
-        generation = self._current + (self._current % 2 != phase)
-        while len(self._generations) <= generation:
-            self._derive_generation()
-        aead, iv = self._generations[generation]
-        try:
-            plaintext = aead.decrypt((iv ^ number).to_bytes(12), sealed, header)
-        except InvalidTag:
-            return None
-        self._current = generation
-        return plaintext
+    def open(
+        self, path: int, number: int, phase: int, header: bytes, sealed: bytes
+    ) -> bytes | None:
+        # Across paths, the relay may read a packet of the old phase after one of the new.
+        for generation in (self._current + 1, self._current, self._current - 1):
+            if generation < 0 or generation % 2 != phase:
+                continue
+            while len(self._generations) <= generation:
+                self._derive_generation()
+            aead, iv = self._generations[generation]
+            with suppress(InvalidTag):
+                plaintext = aead.decrypt((iv ^ path << 64 ^ number).to_bytes(12), sealed, header)
+                self._current = max(self._current, generation)
+                return plaintext
+        return None
 
     def _derive_generation(self) -> None:
         secret = self._next_secret

@@ -152,11 +152,9 @@ class Relay:
         self._order = itertools.count()
         self._shadowed: tuple[Address, Address] | None = None
         self._start = time.monotonic()
-        front = self._bind((self._host, 0))
-        self._selector.register(
-            front, selectors.EVENT_READ, partial(self._from_client, front, server)
-        )
-        self.address = address_of(front)
+        self.address = self._open_front(server)
+        # What is sent here reaches the same server, over a link of its own.
+        self.second_address = self._open_front(server)
 
     def shadow(self, preferred: Address, behind: Address) -> None:
         """Also relays, to `behind`, what the first client sends to a server's preferred address.
@@ -186,6 +184,13 @@ class Relay:
 
     def _now(self) -> float:
         return time.monotonic() - self._start
+
+    def _open_front(self, server: Address) -> Address:
+        front = self._bind((self._host, 0))
+        self._selector.register(
+            front, selectors.EVENT_READ, partial(self._from_client, front, server)
+        )
+        return address_of(front)
 
     def _bind(self, address: Address, *, shared: bool = False) -> socket.socket:
         sock = socket.socket(self._family, socket.SOCK_DGRAM)

@@ -26,6 +26,7 @@ class Stage:
     server: Address
     preferred: Address
     relay: Address
+    second_relay: Address
     # Empty for a side that keeps its default.
     versions: dict[Side, tuple[Version, ...]]
 
@@ -51,6 +52,7 @@ class Stack(ABC):
     name: str
     ours = False
     only_http3 = False
+    multipath = False
 
     def supports(self, case: Case, side: Side) -> bool:
         return True
@@ -84,6 +86,9 @@ class Endpoint(Stack):
     def client(self, stage: Stage, *, http3: bool) -> list[list[Command]]:
         command = self._start(stage, Side.CLIENT, http3=http3)
         command += ["--connect", authority(stage.relay), "--ca", stage.identity.authority]
+        if stage.case.multipath:
+            command += ["--second-path", authority(stage.second_relay)]
+            command += flags(backup=stage.case.backup)
         return [[[*command, "--out", stage.downloads, "--plan", stage.case.plan, *stage.names]]]
 
     def _start(self, stage: Stage, side: Side, *, http3: bool) -> Command:
@@ -98,6 +103,7 @@ class Endpoint(Stack):
 class Ebbtide(Endpoint):
     name = "ebbtide"
     ours = True
+    multipath = True
 
 
 class Tool(Stack):
@@ -128,6 +134,16 @@ class Quinn(Endpoint):
 
     def behind_preferred(self, stage: Stage) -> Address:
         return stage.server  # A quinn endpoint has one socket.
+
+
+class Noq(Endpoint):
+    name = "noq"
+    multipath = True
+    # Those of quinn's cases in which negotiating multipath changes something.
+    SINGLE_PATH = ("transfer", "zerortt", "keyupdate", "ecn", "rebind-port", "activemigration")
+
+    def supports(self, case: Case, side: Side) -> bool:
+        return case.multipath or case.name in self.SINGLE_PATH
 
 
 class Aioquic(Endpoint):

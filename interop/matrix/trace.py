@@ -43,6 +43,7 @@ class Packet:
     token: bytes = b""
     # The rest is known once the packet has been decrypted.
     suite: Suite | None = None
+    path: int = 0
     number: int = -1
     key_phase: int = 0
     plaintext: bytes = b""
@@ -60,7 +61,7 @@ class Packet:
             f"{datagram.sent:8.4f} {datagram.sender.value} {datagram.mapped[1]} "
             f"{len(datagram.payload):4}B ecn={datagram.ecn} [{datagram.fate.value}] "
             f"{self.version} {self.kind.value} to={self.destination_id.hex()[:8]} "
-            f"#{self.number} k{self.key_phase} {contents}"
+            f"path={self.path} #{self.number} k{self.key_phase} {contents}"
         )
 
 
@@ -82,7 +83,8 @@ class Connection:
         self._secrets = secrets
         self._initial_ids: list[bytes] = []
         self._keys: dict[tuple[Side, Kind, Version], list[Keys]] = {}
-        self._largest: dict[tuple[Side, Kind], int] = defaultdict(lambda: -1)
+        self._largest: dict[tuple[Side, Kind, int], int] = defaultdict(lambda: -1)
+        self._path_of_id: dict[bytes, int] = {}
 
     def sent(self, sender: Side, *kinds: Kind) -> list[Packet]:
         """The packets of one side: all of them, or those of the given kinds."""
@@ -162,17 +164,19 @@ class Connection:
             hint = stream, cursor.take(offset_code + 1)
 
         sender = packet.datagram.sender
-        space = sender, Kind.ONE_RTT if packet.kind is Kind.ZERO_RTT else packet.kind
+        path = self._path_of_id.get(packet.destination_id, 0)
+        space = sender, Kind.ONE_RTT if packet.kind is Kind.ZERO_RTT else packet.kind, path
         number = expand_number(truncated % (1 << bits), bits, self._largest[space])
         phase = first >> 2 & 1 if packet.kind is Kind.ONE_RTT else 0
         header = bytes([first]) + raw[1:number_offset] + cursor.data[: cursor.used]
-        plaintext = keys.open(number, phase, header, raw[len(header) :])
+        plaintext = keys.open(path, number, phase, header, raw[len(header) :])
         if plaintext is None:
             return False
         self._largest[space] = max(self._largest[space], number)
         packet.suite, packet.number, packet.key_phase, packet.hint = keys.suite, number, phase, hint
-        packet.plaintext = plaintext
+        packet.path, packet.plaintext = path, plaintext
         packet.frames = read_frames(plaintext, backwards=backwards)
+        self._path_of_id |= {f.data: f["path"] for f in packet.of_kind("NEW_CONNECTION_ID")}
         return True
 
 

@@ -29,7 +29,7 @@ pub const MAX_REQUEST: usize = 1024;
 pub const MAX_FILE: usize = 64 << 20;
 /// A field on every HTTP/3 message, for a QPACK encoder to put in its dynamic table.
 pub const REPEATED_FIELD: (&str, &str) = ("x-interop", "the same value on every single message");
-/// How far into a transfer the client updates its keys or migrates.
+/// How far into a transfer the client updates its keys, migrates or closes a path.
 const MID_TRANSFER: Duration = Duration::from_millis(200);
 
 #[derive(Parser)]
@@ -67,6 +67,12 @@ pub enum Role {
 pub struct ClientOptions {
     #[arg(long)]
     pub connect: SocketAddr,
+    /// Another address of the server, to open a second path to before any download.
+    #[arg(long)]
+    pub second_path: Option<SocketAddr>,
+    /// Make the second path a backup.
+    #[arg(long)]
+    pub backup: bool,
     #[arg(long)]
     pub ca: PathBuf,
     /// The folder to download to.
@@ -92,6 +98,8 @@ pub enum Plan {
     KeyUpdate,
     /// As `warm-up`, with a move to a new socket during the rest.
     Migrate,
+    /// As `warm-up`, with the first path closed during the rest.
+    Abandon,
 }
 
 #[derive(Args, Clone)]
@@ -193,6 +201,8 @@ pub trait Session {
     async fn fetch(&self, name: &str) -> Result<Vec<u8>>;
     fn update_keys(&self);
     async fn migrate(&self, socket: UdpSocket) -> Result<()>;
+    async fn open_path(&self, remote: SocketAddr, backup: bool) -> Result<()>;
+    fn close_first_path(&self) -> Result<()>;
     async fn close(self);
 }
 
@@ -201,6 +211,13 @@ pub async fn follow_plan<S: Session>(
     client: &ClientOptions,
     connect: impl AsyncFn() -> Result<S>,
 ) -> Result<()> {
+    let connect = async || {
+        let session = connect().await?;
+        if let Some(remote) = client.second_path {
+            session.open_path(remote, client.backup).await?;
+        }
+        anyhow::Ok(session)
+    };
     let on_new_connection = async |names: &[String]| {
         let session = connect().await?;
         download(client, &session, names).await?;
@@ -217,7 +234,7 @@ pub async fn follow_plan<S: Session>(
             on_new_connection(first).await?;
             on_new_connection(rest).await?;
         }
-        Plan::WarmUp | Plan::KeyUpdate | Plan::Migrate => {
+        Plan::WarmUp | Plan::KeyUpdate | Plan::Migrate | Plan::Abandon => {
             let session = connect().await?;
             download(client, &session, first).await?;
             tokio::try_join!(download(client, &session, rest), disturb(client, &session))?;
@@ -241,6 +258,7 @@ async fn disturb(client: &ClientOptions, session: &impl Session) -> Result<()> {
     match client.plan {
         Plan::KeyUpdate => session.update_keys(),
         Plan::Migrate => session.migrate(client.socket()?).await?,
+        Plan::Abandon => session.close_first_path()?,
         _ => {}
     }
     Ok(())

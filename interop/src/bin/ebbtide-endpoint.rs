@@ -6,7 +6,10 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use clap::Parser;
-use ebbtide::{ClientConfig, Connection, Endpoint, Incoming, ServerConfig, TransportConfig};
+use ebbtide::{
+    ClientConfig, Connection, Endpoint, Incoming, PathId, PathOptions, ServerConfig,
+    TransportConfig,
+};
 use ebbtide_h3::{Body, ClientConnection};
 use ebbtide_interop::{
     ClientOptions, MAX_FILE, MAX_REQUEST, Options, PATIENCE, REPEATED_FIELD, Role, SERVER_NAME,
@@ -97,6 +100,17 @@ impl Session for Ebbtide {
 
     async fn migrate(&self, socket: UdpSocket) -> Result<()> {
         Ok(self.connection.migrate(socket).await?)
+    }
+
+    async fn open_path(&self, remote: SocketAddr, backup: bool) -> Result<()> {
+        let options = PathOptions::new().remote(remote);
+        let options = if backup { options.backup() } else { options };
+        self.connection.open_path(&options).await?;
+        Ok(())
+    }
+
+    fn close_first_path(&self) -> Result<()> {
+        Ok(self.connection.close_path(PathId::INITIAL)?)
     }
 
     async fn close(self) {

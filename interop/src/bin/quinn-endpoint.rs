@@ -1,108 +1,25 @@
-//! quinn as a peer, speaking `hq-interop`.
+//! quinn as a peer.
 
-use std::net::{SocketAddr, UdpSocket};
-use std::sync::Arc;
-use std::time::Duration;
+use std::net::SocketAddr;
 
-use anyhow::Result;
-use clap::Parser;
-use ebbtide_interop::{
-    ClientOptions, MAX_FILE, MAX_REQUEST, Options, PATIENCE, Role, SERVER_NAME, ServerOptions,
-    Session, follow_plan, request, spawn,
-};
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{Connection, Endpoint, Incoming};
+use anyhow::{Result, bail};
+use quinn::{self as stack, Connection, TransportConfig};
+
+mod quinn_family;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let options = Options::parse();
-    match &options.role {
-        Role::Client(client) => run_client(&options, client).await,
-        Role::Server(server) => run_server(&options, server).await,
-    }
+    quinn_family::run().await
 }
 
-fn transport() -> Result<Arc<quinn::TransportConfig>> {
-    let mut transport = quinn::TransportConfig::default();
-    transport.max_idle_timeout(Some(PATIENCE.try_into()?));
-    Ok(Arc::new(transport))
+fn transport() -> TransportConfig {
+    TransportConfig::default()
 }
 
-async fn run_client(options: &Options, client: &ClientOptions) -> Result<()> {
-    let tls = QuicClientConfig::try_from(options.client_tls(client)?)?;
-    let mut config = quinn::ClientConfig::new(Arc::new(tls));
-    config.transport_config(transport()?);
-    follow_plan(client, async || {
-        let endpoint = Endpoint::client((client.connect.ip(), 0).into())?;
-        let connecting = endpoint.connect_with(config.clone(), client.connect, SERVER_NAME)?;
-        let connection = match connecting.into_0rtt() {
-            Ok((connection, _)) => connection,
-            Err(connecting) => connecting.await?,
-        };
-        Ok(Quinn {
-            endpoint,
-            connection,
-        })
-    })
-    .await
+async fn open_path(_: &Connection, _: SocketAddr, _: bool) -> Result<()> {
+    bail!("quinn has no multipath")
 }
 
-struct Quinn {
-    endpoint: Endpoint,
-    connection: Connection,
-}
-
-impl Session for Quinn {
-    async fn fetch(&self, name: &str) -> Result<Vec<u8>> {
-        let (mut send, mut recv) = self.connection.open_bi().await?;
-        send.write_all(&request(name)).await?;
-        send.finish()?;
-        Ok(recv.read_to_end(MAX_FILE).await?)
-    }
-
-    fn update_keys(&self) {
-        self.connection.force_key_update();
-    }
-
-    async fn migrate(&self, socket: UdpSocket) -> Result<()> {
-        Ok(self.endpoint.rebind(socket)?)
-    }
-
-    async fn close(self) {
-        self.connection.close(0u32.into(), b"");
-        // Long enough for the close to leave. Draining can take far longer, and shows nothing.
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.endpoint.wait_idle()).await;
-    }
-}
-
-async fn run_server(options: &Options, server: &ServerOptions) -> Result<()> {
-    let tls = QuicServerConfig::try_from(options.server_tls(server)?)?;
-    let mut config = quinn::ServerConfig::with_crypto(Arc::new(tls));
-    config.transport_config(transport()?);
-    if let Some(SocketAddr::V4(preferred)) = server.preferred_address {
-        config.preferred_address_v4(Some(preferred));
-    }
-    let endpoint = Endpoint::server(config, server.listen)?;
-    let server = Arc::new(server.clone());
-    while let Some(incoming) = endpoint.accept().await {
-        if server.retry && !incoming.remote_address_validated() {
-            incoming.retry()?;
-        } else {
-            spawn(serve(incoming, server.clone()));
-        }
-    }
-    Ok(())
-}
-
-async fn serve(incoming: Incoming, server: Arc<ServerOptions>) -> Result<()> {
-    let connection = incoming.await?;
-    loop {
-        let (mut send, mut recv) = connection.accept_bi().await?;
-        let server = server.clone();
-        spawn(async move {
-            let request = recv.read_to_end(MAX_REQUEST).await?;
-            send.write_all(&server.answer(&request)?).await?;
-            Ok(send.finish()?)
-        });
-    }
+fn close_first_path(_: &Connection) -> Result<()> {
+    bail!("quinn has no multipath")
 }

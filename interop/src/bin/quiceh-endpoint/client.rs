@@ -29,7 +29,7 @@ pub fn run(options: &Options, client: &ClientOptions) -> Result<()> {
             let ticket = download(options, client, first, None)?.context("no session ticket")?;
             download(options, client, rest, Some(&ticket))?;
         }
-        Plan::WarmUp | Plan::KeyUpdate | Plan::Migrate => bail!("unsupported plan"),
+        Plan::WarmUp | Plan::KeyUpdate | Plan::Migrate | Plan::Abandon => bail!("unsupported plan"),
     }
     Ok(())
 }
