@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
+use ebbtide::{Endpoint, ServerConfig, TransportConfig};
 use serde_json::Value;
 
 use crate::support::relay::Relay;
@@ -106,6 +107,27 @@ fn a_dead_or_missing_first_path_does_not_stop_the_others() {
     };
     assert_eq!(remote, server.address);
     assert_has(&outcome.stderr, "cannot use the path ebbtide-none yet");
+}
+
+#[tokio::test]
+async fn a_server_without_multipath_gets_one_path_and_a_notice() {
+    let identity = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let chain = vec![identity.cert.der().clone()];
+    let mut config = ServerConfig::with_single_cert(chain, identity.signing_key.into()).unwrap();
+    let transport = TransportConfig::default().max_paths(1).clone();
+    config.alpn(&[b"perf"]).transport_config(transport.into());
+    let server = Endpoint::server(config, "127.0.0.1:0".parse().unwrap()).unwrap();
+    let address = server.local_addr().unwrap();
+
+    let line = format!("perf {address} --up 1k --insecure --path lo --path 127.0.0.1 --json");
+    let client = tokio::task::spawn_blocking(move || Home::new().run(&line));
+    let connection = server.accept().await.unwrap().await.unwrap();
+    let (mut send, mut recv) = connection.accept_bi().await.unwrap();
+    recv.read_to_end(MIB).await.unwrap();
+    send.finish().unwrap();
+    let outcome = client.await.unwrap();
+    assert_eq!(paths(&outcome.ok()).len(), 1);
+    assert_has(&outcome.stderr, "does not speak multipath; using only");
 }
 
 #[test]
