@@ -2,14 +2,14 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 
 use ebbtide_proto as proto;
 
 use crate::shared::{ConnectionShared, ConnectionState, EndpointState, Topic};
 use crate::tcpls::Arrival;
-use crate::{Connection, ConnectionError, Endpoint, Side, now};
+use crate::{Connection, ConnectionError, Endpoint, Side, lock, now};
 
 /// A client's attempt to connect. Await it to accept it; dropping it refuses it.
 #[derive(Debug)]
@@ -22,15 +22,25 @@ pub struct Incoming {
 #[derive(Debug)]
 pub(crate) enum Attempt {
     Quic(Box<proto::Incoming>),
-    Tcp(Box<Arrival>),
+    /// The lock only keeps `Incoming` and `RetryError` `Sync`.
+    Tcp(Mutex<Box<Arrival>>),
 }
 
 impl Attempt {
     /// TCP goes first: its attempts cannot be forged, and so cannot starve the others as cheaply.
     pub(crate) fn next(state: &mut EndpointState) -> Option<Self> {
-        let tcp = state.tcp.incoming.pop_front().map(Self::Tcp);
+        let tcp = state
+            .tcp
+            .incoming
+            .pop_front()
+            .map(Mutex::new)
+            .map(Self::Tcp);
         tcp.or_else(|| Some(Self::Quic(state.incoming.pop_front()?.into())))
     }
+}
+
+fn unlocked<T>(mutex: Mutex<T>) -> T {
+    mutex.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Incoming {
@@ -45,7 +55,7 @@ impl Incoming {
     pub fn remote_address(&self) -> SocketAddr {
         match self.attempt() {
             Attempt::Quic(quic) => quic.remote_address(),
-            Attempt::Tcp(tcp) => tcp.addresses.remote,
+            Attempt::Tcp(tcp) => lock(tcp).addresses.remote,
         }
     }
 
@@ -53,7 +63,7 @@ impl Incoming {
     pub fn local_ip(&self) -> Option<IpAddr> {
         let local = match self.attempt() {
             Attempt::Quic(quic) => quic.local_address(),
-            Attempt::Tcp(tcp) => tcp.addresses.local,
+            Attempt::Tcp(tcp) => lock(tcp).addresses.local,
         };
         Some(local.ip()).filter(|ip| !ip.is_unspecified())
     }
@@ -75,7 +85,7 @@ impl Incoming {
     pub fn accept(mut self) -> Result<Connecting, ConnectionError> {
         let attempt = match self.take() {
             Attempt::Quic(quic) => *quic,
-            Attempt::Tcp(tcp) => return tcp.accept(self.endpoint.shared()),
+            Attempt::Tcp(tcp) => return unlocked(tcp).accept(self.endpoint.shared()),
         };
         self.endpoint.update(|state| {
             if state.closed {
@@ -113,7 +123,7 @@ impl Incoming {
     pub fn ignore(mut self) {
         match self.take() {
             Attempt::Quic(attempt) => self.endpoint.update(|state| state.proto.ignore(*attempt)),
-            Attempt::Tcp(tcp) => tcp.ignore(),
+            Attempt::Tcp(tcp) => unlocked(tcp).ignore(),
         }
     }
 

@@ -63,6 +63,13 @@ pub use self::path::{PathEvent, PathEvents, PathOptions};
 pub use self::recv_stream::RecvStream;
 pub use self::send_stream::{PriorityHandle, SendStream};
 
+/// Errors must fit `Box<dyn Error + Send + Sync>`, and handles be shared among tasks.
+const _: () = {
+    const fn is_shareable<T: Send + Sync>() {}
+    is_shareable::<(Endpoint, Connection, Incoming, PathEvents)>();
+    is_shareable::<(RetryError, MigrateError, PathError, ReadError, WriteError)>();
+};
+
 /// A panic in one task, such as in a user's congestion controller, must not make every later
 /// `Drop` panic too.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
