@@ -121,6 +121,12 @@ impl Endpoint {
                     if displaced && port.reach(remote).is_some() {
                         connection.proto.quic().rebind(now(), port.local());
                     }
+                    // A further path that stays behind would be silent for ever.
+                    for path in connection.proto.paths() {
+                        if closing.iter().any(|port| port.is_at(path.local)) {
+                            _ = connection.proto.close_path(now(), path.id);
+                        }
+                    }
                 });
             }
             Ok(())

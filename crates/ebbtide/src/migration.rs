@@ -94,7 +94,7 @@ fn try_start(
         |other| other.owner != Some(connection.handle) || in_use(other),
         Some(port.clone()),
     );
-    state.owns_sockets = true;
+    (state.owns_sockets, state.moving_to) = (true, Some(port.local()));
     Ok(Some(Start {
         local: current.local,
         failures: state.migration_failures,

@@ -158,6 +158,8 @@ pub(crate) struct ConnectionState {
     pub(crate) path_listeners: Listeners,
     /// Whether any of its paths has had a socket of its own.
     pub(crate) owns_sockets: bool,
+    /// The socket of a move under way, which need not have a path yet.
+    pub(crate) moving_to: Option<SocketAddr>,
     pub(crate) on_agenda: bool,
     /// The connection's entry among the driver's timers.
     pub(crate) timer: Option<Instant>,
@@ -196,6 +198,7 @@ impl ConnectionShared {
                 migration_failures: 0,
                 path_listeners: Listeners::default(),
                 owns_sockets: false,
+                moving_to: None,
                 on_agenda: true,
                 timer: None,
                 counted_open: true,
@@ -312,6 +315,9 @@ impl ConnectionShared {
                 }
                 _ => {
                     state.migration_failures += u32::from(event == Event::MigrationFailed);
+                    if matches!(event, Event::Migrated | Event::MigrationFailed) {
+                        state.moving_to = None;
+                    }
                     state.path_listeners.tell(&event);
                     if state.owns_sockets && matches!(event, Event::PathClosed(..)) {
                         path::release_unused(self);

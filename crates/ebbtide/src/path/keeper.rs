@@ -14,6 +14,10 @@ use crate::{PathError, PathHealth, PathId, PathStats, PathStatus, lock, migratio
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// The pause after a path that got no answer, or that the peer closed.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// The pause grows by the above with each failure in a row, up to this many times.
+const LONGEST_PAUSE: u32 = 8;
+/// The server's addresses that one path ever tries. A server could name anyone's, without end.
+const REMOTES: usize = 9;
 
 struct Keeper {
     connection: Arc<ConnectionShared>,
@@ -22,8 +26,10 @@ struct Keeper {
     /// Paths whose address has gone. The last of a connection stays until another has opened.
     outdated: Vec<PathId>,
     must_move: bool,
+    /// The addresses that the server has had or announced, oldest first.
+    remotes: Vec<SocketAddr>,
     /// Picks the remote address, so that each gets its turn.
-    failures: usize,
+    failures: u32,
     retry_at: Instant,
 }
 
@@ -35,6 +41,10 @@ pub(super) async fn keep(
 ) -> Result<std::convert::Infallible, PathError> {
     established(&connection).await?;
     let multipath = connection.lock().proto.is_multipath();
+    if multipath && !connection.lock().proto.is_tcp() {
+        // By the time that the path can open, no other may be left to carry its connection IDs.
+        _ = connection.update(|state| state.proto.quic().prepare_paths(now()));
+    }
     if let (Some(id), PathStatus::Backup, true) = (current, options.status, multipath) {
         // If the path has gone already, the next one opens as a backup.
         _ = connection.update(|state| state.proto.set_path_status(id, PathStatus::Backup));
@@ -45,12 +55,14 @@ pub(super) async fn keep(
         current,
         outdated: Vec::new(),
         must_move: false,
+        remotes: Vec::new(),
         failures: 0,
         retry_at: now(),
     };
     loop {
         let event = connection.next_event(Topic::Lifecycle);
         connection.lock().check_open()?;
+        keeper.learn_remotes();
         match keeper.sole_path() {
             Some(path) => keeper.follow_by_migration(&path).await,
             _ if multipath => keeper.tend()?,
@@ -61,6 +73,14 @@ pub(super) async fn keep(
 }
 
 impl Keeper {
+    fn learn_remotes(&mut self) {
+        for remote in known_remotes(&self.connection) {
+            if self.remotes.len() < REMOTES && !self.remotes.contains(&remote) {
+                self.remotes.push(remote);
+            }
+        }
+    }
+
     fn tend(&mut self) -> Result<(), PathError> {
         if let Some(id) = self.current {
             match self.path() {
@@ -68,10 +88,12 @@ impl Keeper {
                     self.outdated.push(id);
                     (self.current, self.failures) = (None, 0);
                 }
-                Some(_) => {}
+                Some(path) if path.health == PathHealth::Validating => {}
+                Some(_) => self.failures = 0,
                 None => {
-                    (self.current, self.retry_at) = (None, now() + RETRY_PAUSE);
                     self.failures += 1;
+                    let pause = RETRY_PAUSE * self.failures.min(LONGEST_PAUSE);
+                    (self.current, self.retry_at) = (None, now() + pause);
                 }
             }
         }
@@ -94,7 +116,7 @@ impl Keeper {
         Ok(())
     }
 
-    /// A connection's only path has to move, since the connection IDs for another may never come.
+    /// A connection's only path moves instead of being replaced, which works without multipath too.
     async fn follow_by_migration(&mut self, path: &PathStats) {
         // An interface that returns with its old address may still be a new device.
         self.must_move |= self.is_outdated(path);
@@ -136,9 +158,9 @@ impl Keeper {
     }
 
     fn remote_to_try(&self) -> Option<SocketAddr> {
-        let mut remotes = self.options.remotes(&known_remotes(&self.connection));
+        let mut remotes = self.options.remotes(&self.remotes);
         remotes.retain(|to| !self.has_own_socket(*to) || self.options.source_for(*to).is_ok());
-        Some(remotes[self.failures.checked_rem(remotes.len())?])
+        Some(remotes[(self.failures as usize).checked_rem(remotes.len())?])
     }
 
     /// The endpoint's sockets are the application's business, and may not be the system's at all.

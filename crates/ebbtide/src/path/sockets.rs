@@ -2,9 +2,9 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
+use ebbtide_proto::ConnectionHandle;
 use socket2::Type;
 
 use super::PathOptions;
@@ -77,21 +77,33 @@ pub(crate) fn release_unused(connection: &ConnectionShared) {
     };
     let (endpoint, handle) = (connection.endpoint.clone(), connection.handle);
     runtime.spawn(async move {
-        let unused: Vec<_> = {
-            let state = lock(&endpoint.state);
-            let Some(connection) = state.connections.get(&handle) else {
-                return;
-            };
-            let paths = connection.lock().proto.paths();
-            let owned = state.ports.iter().filter(|port| port.owner == Some(handle));
-            owned
-                .filter(|port| !paths.iter().any(|path| port.is_at(path.local)))
-                .map(Arc::downgrade)
-                .collect()
-        };
+        let before = unused(&lock(&endpoint.state), handle);
         tokio::time::sleep(LINGER).await;
-        let is_used = |port: &Port| !unused.iter().any(|gone| std::ptr::eq(gone.as_ptr(), port));
-        lock(&endpoint.state).edit_ports(is_used, None);
+        let mut state = lock(&endpoint.state);
+        let mut closing = unused(&state, handle);
+        closing.retain(|address| before.contains(address));
+        let is_closing =
+            |port: &Port| port.owner == Some(handle) && closing.contains(&port.address);
+        state.edit_ports(|port| !is_closing(port), None);
+        drop(state);
         endpoint.wake_driver(None);
     });
+}
+
+/// The addresses of a connection's own sockets that have neither a path nor a move under way.
+fn unused(endpoint: &EndpointState, owner: ConnectionHandle) -> Vec<SocketAddr> {
+    let Some(connection) = endpoint.connections.get(&owner) else {
+        return Vec::new();
+    };
+    let state = connection.lock();
+    let paths = state.proto.paths();
+    let used = || paths.iter().map(|path| path.local).chain(state.moving_to);
+    let owned = endpoint
+        .ports
+        .iter()
+        .filter(|port| port.owner == Some(owner));
+    owned
+        .filter(|port| !used().any(|address| port.is_at(address)))
+        .map(|port| port.address)
+        .collect()
 }

@@ -305,6 +305,42 @@ fn a_move_under_load_overlaps_the_old_path_and_spares_the_others() {
 }
 
 #[test]
+fn a_move_from_a_network_that_has_just_died_keeps_its_socket() {
+    run(async {
+        let (pair, old) = setup().faulty_pair().await;
+        let (send, recv) = pair.stream().await;
+        let data = payload(4 * MIB);
+        tokio::join!(
+            send_all(send, data.clone()),
+            expect_all(recv, data),
+            async {
+                until(|| path(&pair.client, FIRST).bytes_sent > MIB as u64).await;
+                old.set_rule(|_| Fate::Lost);
+                pair.client.migrate(bind(V4)).await.unwrap();
+            }
+        );
+        // Longer than the socket of a closed path lingers.
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        pair.exchange(KIB).await;
+    });
+}
+
+#[test]
+fn a_kept_path_opens_after_the_only_other_has_died() {
+    run(async {
+        let (pair, first) = setup().faulty_pair().await;
+        // Until this is dropped the address is taken, as good as an interface that is down.
+        let obstacle = bind(V4);
+        let options = PathOptions::new().local(obstacle.local_addr().unwrap());
+        tokio::spawn(pair.client.keep_path(options, None));
+        pair.exchange(MIB).await;
+        first.set_rule(|_| Fate::Lost);
+        drop(obstacle);
+        pair.exchange(KIB).await;
+    });
+}
+
+#[test]
 fn a_listener_that_falls_behind_is_told() {
     run(async {
         let (pair, second, _) = two_paths(&setup()).await;
