@@ -44,13 +44,14 @@ def goodput(title: str, records: dict[str, Record], faults: list[Fault], capacit
         return [*parts, f'<path d="M{LEFT} {base}{outline}V{base}" {paint}/>']
 
     heading = escape(f"{title}: Mbit/s in steps of {step:g} s")
+    heading_size = min(15, 1150 // len(heading))
     height = bottom + AXIS_HEIGHT
     svg = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" '
         'font-family="sans-serif" font-size="13" fill="#222">',
         f"<title>{heading}</title>",
         '<rect width="100%" height="100%" fill="#fff"/>',
-        f'<text x="12" y="26" font-size="15" font-weight="bold">{heading}</text>',
+        f'<text x="12" y="26" font-size="{heading_size}" font-weight="bold">{heading}</text>',
     ]
     for n, (name, record) in enumerate(records.items(), 1):
         svg += panel(name, record, TITLE_HEIGHT + PANEL_HEIGHT * n)
