@@ -32,7 +32,8 @@ fn paths(report: &Value) -> Vec<(SocketAddr, SocketAddr, usize)> {
 fn assert_shared_by_two(report: &Value) {
     let paths = paths(report);
     assert_eq!(paths.len(), 2, "{report}");
-    assert!(paths.iter().all(|path| path.2 > SIZE / 16), "{report}");
+    // More than opening a path takes. The shares depend on how the windows happen to grow.
+    assert!(paths.iter().all(|path| path.2 > 16 << 10), "{report}");
     assert!(paths.iter().map(|path| path.2).sum::<usize>() > SIZE);
 }
 

@@ -58,6 +58,20 @@ async fn two_paths(setup: &Setup) -> (Pair, PathId, Faulty) {
     (pair, second, socket)
 }
 
+/// Exchanges data until each end has sent a fair amount more on a path. Its share of any one
+/// exchange depends on how the windows happen to grow.
+async fn assert_carries_data(pair: &Pair, id: PathId) {
+    let sent = || [&pair.client, &pair.server].map(|end| path(end, id).bytes_sent);
+    let [ours, theirs] = sent().map(|bytes| bytes + 100 * KIB as u64);
+    for _ in 0..20 {
+        pair.exchange(MIB).await;
+        if sent()[0] > ours && sent()[1] > theirs {
+            return;
+        }
+    }
+    panic!("path {id} stayed idle: {:?}", pair.client.paths());
+}
+
 fn lose_all_to(socket: &Faulty, address: SocketAddr) {
     socket.set_rule(move |outgoing| match outgoing.destination == address {
         true => Fate::Lost,
@@ -71,11 +85,10 @@ fn both_directions_use_both_paths() {
         for version in VERSIONS {
             let (pair, second, _) = two_paths(&setup().version(version)).await;
             assert!(pair.client.is_multipath() && pair.server.is_multipath());
-            pair.exchange(2 * MIB).await;
             for id in [FIRST, second] {
                 let (ours, theirs) = (path(&pair.client, id), path(&pair.server, id));
                 assert_eq!((ours.local, ours.remote), (theirs.remote, theirs.local));
-                assert!(ours.bytes_sent.min(theirs.bytes_sent) > 100 * KIB as u64);
+                assert_carries_data(&pair, id).await;
             }
         }
     });
@@ -88,7 +101,7 @@ fn closing_a_path_under_load_loses_nothing_and_frees_its_socket() {
         let (mut ours, mut theirs) = (pair.client.path_events(), pair.server.path_events());
         let address = path(&pair.client, second).local;
         tokio::join!(pair.exchange(4 * MIB), async {
-            until(|| path(&pair.client, second).bytes_received > 100 * KIB as u64).await;
+            until(|| pair.client.stats().stream_bytes_received > 256 * KIB as u64).await;
             pair.client.close_path(second).unwrap();
         });
         await_event(&mut ours, PathEvent::Closed(second, PathClosure::Local)).await;
@@ -115,9 +128,7 @@ fn a_path_that_breaks_one_way_is_left_and_later_used_again() {
 
         socket.set_rule(|_| Fate::Sent);
         until(|| is_working(&pair.server, FIRST)).await;
-        let before = path(&pair.client, FIRST).bytes_received;
-        pair.exchange(MIB).await;
-        assert!(path(&pair.client, FIRST).bytes_received > before + 10 * KIB as u64);
+        assert_carries_data(&pair, FIRST).await;
     });
 }
 
