@@ -73,4 +73,4 @@ def replug(at: float, path: int) -> Fault:
             route.ip_route,
         )
 
-    return Fault(at, f"interface {path} up, new address", apply)
+    return Fault(at, f"interface {path} up", apply)

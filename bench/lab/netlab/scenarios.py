@@ -65,6 +65,8 @@ MPTCP: list[Flow] = [Mptcp("MPTCP, CUBIC", "cubic"), Mptcp("MPTCP, BBR", "bbr")]
 ADDS_UP = [
     Goal(GOODPUT, EBBTIDE, ONE_PATH, at_least=1.9),
     *(Goal(GOODPUT, EBBTIDE, rival, at_least=0.95) for rival in MPTCP),
+    # A rival whose second subflow never joined would be no rival.
+    *(Goal(GOODPUT, rival, ONE_PATH, at_least=1.5) for rival in MPTCP),
 ]
 
 TCPLS = Tcpls("Ebbtide TCPLS")
@@ -81,6 +83,12 @@ PATH_GOODPUT = Shape().mbit_per_second * 1448 / 1500
 
 def rotation(_: int) -> list[Fault]:
     return [faults.only(0.5 + 5 * turn, 1 + turn % 4) for turn in range(12)]
+
+
+def second_interface_down(shapes: Sequence[Shape], delay_program: Path) -> Network:
+    network = topology.laptop(shapes, delay_program)
+    faults.unplug(0, 2).apply(network)
+    return network
 
 
 SCENARIOS = [
@@ -151,6 +159,16 @@ SCENARIOS = [
         [EBBTIDE],
         [Goal(LONGEST_STALL, EBBTIDE, at_most=1500)],
         lambda _: [faults.unplug(1, 1), faults.replug(1.5, 1)],
+    ),
+    Scenario(
+        "tether",
+        "A second interface first comes up after the only one has gone",
+        second_interface_down,
+        [Shape()] * 2,
+        10 * MB,
+        [EBBTIDE],
+        [Goal(LONGEST_STALL, EBBTIDE, at_most=1500)],
+        lambda _: [faults.unplug(1, 1), faults.replug(1.5, 2)],
     ),
     Scenario(
         "tcpls-blackhole",
