@@ -1,0 +1,1 @@
+//! Sandboxed WebAssembly plugins for Ebbtide connections.

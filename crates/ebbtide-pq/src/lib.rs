@@ -1,0 +1,1 @@
+//! Experimental post-quantum key exchanges and signatures for Ebbtide.
