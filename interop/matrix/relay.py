@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
+from .frames import Cursor, MalformedError
+
 Address = tuple[str, int]
 
 # The interop runner's link: 10 Mbit/s, a queue of 25 packets, and Ethernet's MTU.
@@ -126,14 +128,30 @@ def address_of(sock: socket.socket) -> Address:
     return host, port
 
 
+def token_field(payload: bytes) -> range:
+    """Where a v1 Initial packet has its token and that token's length, if it has one."""
+    cursor = Cursor(payload)
+    with suppress(MalformedError):
+        if cursor.integer(1) & 0xB0 == 0x80 and cursor.integer(4) == 1:
+            for _ in ("destination ID", "source ID"):
+                cursor.take(cursor.integer(1))
+            start = cursor.used
+            if cursor.take(cursor.varint()):
+                return range(start, cursor.used)
+    return range(0)
+
+
 def corrupt(payload: bytes, rng: random.Random) -> bytes:
     """Changes one byte: half of the time in the header, where it does the most harm."""
+    # A server may close on a damaged Retry token without opening the packet (RFC 9000 section
+    # 8.1.2), as ngtcp2 does.
+    spared = token_field(payload)
     while True:
         reach = min(len(payload), 50) if rng.random() < 0.5 else len(payload)
-        damaged = bytearray(payload)
-        damaged[rng.randrange(reach)] ^= rng.randrange(1, 256)
+        at, damaged = rng.randrange(reach), bytearray(payload)
+        damaged[at] ^= rng.randrange(1, 256)
         # Version 0 would forge a Version Negotiation packet, which a client has to believe.
-        if any(damaged[1:5]) or not any(payload[1:5]):
+        if at not in spared and (any(damaged[1:5]) or not any(payload[1:5])):
             return bytes(damaged)
 
 
