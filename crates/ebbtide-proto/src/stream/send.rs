@@ -34,6 +34,12 @@ pub(crate) trait DataSink {
 
     /// Writes a STREAM frame's fields, and returns the place for its data.
     fn put(&mut self, chunk: Chunk) -> &mut [u8];
+
+    /// Writes a whole STREAM frame, whose data is in `buffer`.
+    #[inline]
+    fn put_from(&mut self, chunk: Chunk, buffer: &mut SendBuffer) {
+        buffer.transmit(chunk.offset, self.put(chunk));
+    }
 }
 
 #[derive(Default)]
@@ -152,7 +158,7 @@ impl Send {
         chunk.fin = self.fin == Fin::Pending
             && chunk.end() == self.buffer.written()
             && (!strict || is_new || self.fin_with_data);
-        self.buffer.transmit(chunk.offset, sink.put(chunk));
+        sink.put_from(chunk, &mut self.buffer);
         if chunk.fin {
             self.fin = Fin::Sent;
             self.fin_with_data |= len > 0;

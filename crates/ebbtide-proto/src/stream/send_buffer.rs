@@ -98,10 +98,7 @@ impl SendBuffer {
     #[inline]
     pub(crate) fn transmit(&mut self, offset: u64, mut out: &mut [u8]) {
         let end = offset + out.len() as u64;
-        if offset < self.sent {
-            self.lost.remove(offset..end);
-        }
-        self.sent = self.sent.max(end);
+        self.on_sent(offset..end);
         self.seek(offset..end);
         while !out.is_empty() {
             let (start, chunk) = &self.chunks[self.cursor];
@@ -111,6 +108,26 @@ impl SendBuffer {
             self.cursor += usize::from(part.len() == source.len());
             out = rest;
         }
+    }
+
+    /// Shares the bytes of `range` and notes them as sent, if they lie together. `range` is not
+    /// empty.
+    #[inline]
+    pub(crate) fn transmit_shared(&mut self, range: Range<u64>) -> Option<Bytes> {
+        self.seek(range.clone());
+        let (start, chunk) = &self.chunks[self.cursor];
+        let within = (range.start - start) as usize..(range.end - start) as usize;
+        let data = (within.end <= chunk.len()).then(|| chunk.slice(within))?;
+        self.on_sent(range);
+        Some(data)
+    }
+
+    #[inline]
+    fn on_sent(&mut self, range: Range<u64>) {
+        if range.start < self.sent {
+            self.lost.remove(range.clone());
+        }
+        self.sent = self.sent.max(range.end);
     }
 
     /// Has `send` take what it wants of the next `max` unsent bytes, as far as they lie together,

@@ -63,7 +63,7 @@ impl Streams {
                 len: len as u32,
                 fin: chunk.fin && offer.offset + len == end,
             };
-            stream.buffer.transmit(piece.offset, sink.put(piece));
+            sink.put_from(piece, &mut stream.buffer);
             self.sender.resent += len;
             (chunk.offset, chunk.len) = (piece.end(), (end - piece.end()) as u32);
             chunk.fin &= !piece.fin;

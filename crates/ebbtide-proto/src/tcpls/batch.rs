@@ -5,6 +5,8 @@
 
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use super::frame::Frame;
 use super::ledger::Item;
 use super::pipe::Pipe;
@@ -12,9 +14,12 @@ use super::trace;
 use crate::crypto::channel::{RECORD_HEADER, RECORD_OVERHEAD};
 use crate::limits::LANDED_RECORD;
 use crate::qlog::Qlog;
-use crate::stream::{DataSink, Offer};
+use crate::stream::{DataSink, Offer, SendBuffer};
 use crate::wire::cursor::Encode;
 use crate::wire::frame::{Chunk, StreamHead};
+
+/// From this size on, sealing data where the application left it is quicker than copying it first.
+const SEALED_FROM_SOURCE: u32 = 2 << 10;
 
 pub(super) struct Batch<'a> {
     pub(super) pipe: &'a mut Pipe,
@@ -29,6 +34,8 @@ pub(super) struct Batch<'a> {
     sealed: usize,
     /// The plaintext in the record that follows the sealed ones.
     open: usize,
+    /// The data that starts that record, if it has not been copied there.
+    source: Option<Bytes>,
     data: u64,
 }
 
@@ -50,6 +57,7 @@ impl<'a> Batch<'a> {
             record_size,
             sealed: 0,
             open: 0,
+            source: None,
             data: 0,
         }
     }
@@ -139,7 +147,10 @@ impl<'a> Batch<'a> {
                 &record[RECORD_HEADER..][..len],
             );
         }
-        self.pipe.tls.seal(record);
+        match self.source.take() {
+            Some(data) => self.pipe.tls.seal_from(record, &data),
+            None => self.pipe.tls.seal(record),
+        }
         self.pipe.sent.records += 1;
         self.sealed += record.len();
     }
@@ -178,5 +189,16 @@ impl DataSink for Batch<'_> {
             });
         }
         &mut self.out[self.sealed + RECORD_HEADER..][..len]
+    }
+
+    #[inline]
+    fn put_from(&mut self, chunk: Chunk, buffer: &mut SendBuffer) {
+        let place = self.put(chunk);
+        let shared = (chunk.len >= SEALED_FROM_SOURCE)
+            .then(|| buffer.transmit_shared(chunk.offset..chunk.end()));
+        match shared.flatten() {
+            None => buffer.transmit(chunk.offset, place),
+            data => self.source = data,
+        }
     }
 }

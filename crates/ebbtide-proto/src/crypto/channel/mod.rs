@@ -276,6 +276,18 @@ impl Channel {
         record.copy_from_slice(&std::mem::take(&mut self.output));
     }
 
+    /// The same for a plaintext that starts with `data`, of which only the rest is in `record` yet.
+    #[inline]
+    pub(crate) fn seal_from(&mut self, record: &mut [u8], data: &[u8]) {
+        if let State::Established(records) = &mut self.state {
+            let sequence = records.frame(APPLICATION_DATA, record).into();
+            let aead = &records.send.aead;
+            return aead.seal_from(sequence, record, RECORD_HEADER, data);
+        }
+        record[RECORD_HEADER..][..data.len()].copy_from_slice(data);
+        self.seal(record);
+    }
+
     /// Appends a record of application data to `output`. A client needs [`room`](Self::room).
     pub(crate) fn write(&mut self, plaintext: &[u8]) {
         match &mut self.state {
@@ -476,11 +488,17 @@ impl Channel {
 impl Records {
     #[inline]
     fn seal(&mut self, kind: u8, record: &mut [u8]) {
+        let sequence = self.frame(kind, record);
+        self.send.aead.seal(sequence, record, RECORD_HEADER);
+    }
+
+    /// Writes a record's header and content type, and returns its sequence number.
+    #[inline]
+    fn frame(&mut self, kind: u8, record: &mut [u8]) -> u64 {
         let [high, low] = ((record.len() - RECORD_HEADER) as u16).to_be_bytes();
         record[..RECORD_HEADER].copy_from_slice(&[APPLICATION_DATA, 3, 3, high, low]);
         record[record.len() - TAG_LEN - 1] = kind;
-        let sequence = self.send.next_sequence();
-        self.send.aead.seal(sequence, record, RECORD_HEADER);
+        self.send.next_sequence()
     }
 
     fn append(&mut self, kind: u8, plaintext: &[u8], output: &mut Vec<u8>) {
