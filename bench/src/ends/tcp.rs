@@ -13,8 +13,8 @@ use crate::stack::SERVER_NAME;
 
 /// By itself, rustls reads one record a system call.
 const READ_BUFFER: usize = 256 << 10;
-/// Writes of 256 KiB cost the sender far more CPU; sizes from 16 to 96 KiB measure alike.
-const WRITE_SIZE: usize = 64 << 10;
+/// Its records just fit one segment, which measures best among sizes from 16 to 256 KiB.
+const WRITE_SIZE: usize = 65_300;
 
 pub(super) fn run(job: &Job) -> Result<Report> {
     let (mut socket, mut tls): (_, Connection) = match job.server {

@@ -249,8 +249,14 @@ mod tests {
             }
             let offset = rng.u64(buffer.delivered..=buffer.sent);
             let mut out = vec![0; rng.usize(0..=stream.len() - offset as usize)];
-            buffer.transmit(offset, &mut out);
+            let range = offset..offset + out.len() as u64;
+            let shared = (!out.is_empty() && rng.bool()).then(|| buffer.transmit_shared(range));
+            match shared.flatten() {
+                Some(data) => out.copy_from_slice(&data),
+                None => buffer.transmit(offset, &mut out),
+            }
             assert_eq!(out, stream[offset as usize..][..out.len()]);
+            assert!(buffer.sent >= offset + out.len() as u64);
             buffer.on_acked(offset..offset + rng.u64(0..=out.len() as u64));
             buffer.on_acked(0..buffer.sent.saturating_sub(500));
         }

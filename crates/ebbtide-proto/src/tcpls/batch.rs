@@ -165,8 +165,11 @@ impl DataSink for Batch<'_> {
             0
         };
         let whole = offer.len.min((self.record_size - footer) as u64) as usize;
-        // Only the first record is cut to fit; any other can be whole in the next batch.
-        let least = if self.data == 0 { whole.min(1) } else { whole };
+        // But for the first, a record that would have to be cut by much waits for the next batch.
+        let least = match self.data {
+            0 => whole.min(1),
+            _ => whole - whole / 8,
+        };
         (self.data < self.budget && self.takes(least + footer))
             .then(|| whole.min(self.space() - footer))
     }

@@ -24,8 +24,9 @@ use crate::shared::ConnectionShared;
 /// What one socket may deliver, and the session may send, in a turn. More would push the data out
 /// of the cache before the application reads it.
 const TURN_BYTES: usize = 256 << 10;
-/// One write: four full records and a few frames. Far larger ones cost the sender more CPU.
-const BATCH_BYTES: usize = 4 * MAX_RECORD;
+/// One write: three of the kernel's batches of under 64 KiB, with nothing left over for a fourth.
+/// Larger ones gain nothing, since they outgrow the cache.
+const BATCH_BYTES: usize = 3 * 65_100;
 /// The writes in a turn, however small.
 const TURN_WRITES: usize = 16;
 /// How long buffers outlast the last bulk data.
