@@ -7,7 +7,9 @@ pub(super) use self::loaded::Program;
 mod loaded {
     use std::hash::{BuildHasher, RandomState};
 
-    use libbpf_rs::{ErrorKind, Link, MapCore, MapType, Object, ObjectBuilder, OpenObject};
+    use libbpf_rs::{
+        ErrorKind, Link, MapCore, MapType, Object, ObjectBuilder, OpenObject, PrintLevel,
+    };
 
     /// What an object must call its controller, in the kernel's field of 16 bytes.
     const PLACEHOLDER: &[u8; 16] = b"ebbtide\0\0\0\0\0\0\0\0\0";
@@ -22,6 +24,10 @@ mod loaded {
 
     impl Program {
         pub(crate) fn register(code: &[u8]) -> Result<Self, String> {
+            // By itself, libbpf writes to the application's stderr.
+            libbpf_rs::set_print(Some((PrintLevel::Warn, |_, message| {
+                tracing::debug!(message = ?message.trim_end());
+            })));
             let mut object = ObjectBuilder::default()
                 .open_memory(code)
                 .map_err(explain)?;
