@@ -47,3 +47,9 @@ class MeasuresTest(unittest.TestCase):
         results = {EBBTIDE.name: {0: lasting(9), 1: lasting(1)}, ONE_PATH.name: {1: lasting(2)}}
         self.assertTrue(report.verdict(Goal(GOODPUT, EBBTIDE, ONE_PATH, at_least=1.9), results)[0])
         self.assertFalse(report.verdict(Goal(GOODPUT, EBBTIDE, ONE_PATH, at_least=2.1), results)[0])
+
+    def test_a_goal_can_bound_a_difference(self) -> None:
+        results = {EBBTIDE.name: {0: lasting(1.4)}, ONE_PATH.name: {0: lasting(1)}}
+        for bound, met in (401, True), (399, False):
+            goal = Goal(measures.COMPLETION, EBBTIDE, ONE_PATH, at_most=bound, subtracts=True)
+            self.assertEqual(report.verdict(goal, results)[0], met)

@@ -56,7 +56,7 @@ class Flow(ABC):
 class Ebbtide(Flow):
     """`ebbtide serve` on every address of the server, and `ebbtide get`."""
 
-    # How many of the client's interfaces to use; by default all.
+    # How many of the client's interfaces to name; by default all. With 0, the system chooses.
     paths: int | None = None
     server_flags: tuple[str, ...] = ()
     client_flags: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ class Ebbtide(Flow):
         return ETHERNET_AND_IP + 8 + (1 + 8 + 1) + 16
 
     def start(self, stage: Stage) -> subprocess.Popen[bytes]:
-        paths = stage.network.paths[: self.paths]
+        paths = stage.network.paths[: self.paths or None]
         serve: Command = ["env", f"XDG_DATA_HOME={stage.scratch}", stage.ebbtide, "serve"]
         serve += [stage.file.parent, "--public", "--json", *self.server_flags]
         serve += [f"--listen={ip}:{PORT}" for ip in dict.fromkeys(p.server_ip for p in paths)]
@@ -80,7 +80,8 @@ class Ebbtide(Flow):
         url = f"https://{paths[0].server_ip}:{PORT}/{stage.file.name}"
         get: Command = [stage.ebbtide, "get", url, "--pin", ready["pin"], "-v", "-o", "-"]
         suffix = ",backup" if self.standby else ""
-        get += [f"--path={path.interface}{suffix if n else ''}" for n, path in enumerate(paths)]
+        named = enumerate(paths[: self.paths])
+        get += [f"--path={path.interface}{suffix if n else ''}" for n, path in named]
         return stage.network.client.start([*get, *self.client_flags], stage.log)
 
 

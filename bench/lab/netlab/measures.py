@@ -32,6 +32,8 @@ class Record:
     faults: list[float] = field(default_factory=list)
     # Those of a flow that shared the bottleneck.
     rival: Arrivals = field(default_factory=list)
+    # From starting the client to the first piece.
+    opening: float = 0
 
     @property
     def size(self) -> int:
@@ -103,6 +105,7 @@ MEASURES = [GOODPUT, LONGEST_STALL, STALL_SUM, SENT_TWICE, LATENESS]
 
 # For the scenarios that name them.
 RECOVERY = Measure("fault to next byte", "ms", 0, lambda r: 1e3 * recovery(r))
+COMPLETION = Measure("start to last byte", "ms", 0, lambda r: 1e3 * (r.opening + r.seconds))
 WORST_WINDOW = Measure("worst 250 ms", "Mbit/s", 1, worst_window)
 FAIRNESS_BEFORE = Measure("before", "Jain", 2, lambda r: jain(r, r.faults[-1] - 3, r.faults[-1]))
 FAIRNESS_AFTER = Measure(

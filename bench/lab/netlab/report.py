@@ -1,6 +1,7 @@
 """Turns a scenario's records into a table, verdicts and a chart."""
 
 import math
+from operator import sub
 
 from . import charts
 from .measures import Measure, Median, Record
@@ -25,16 +26,17 @@ def table(results: Results, measures: list[Measure]) -> str:
 def verdict(goal: Goal, results: Results) -> tuple[bool, str]:
     """Whether the goal is met, and a line that says so."""
     flows = [goal.flow, goal.rival] if goal.rival else [goal.flow]
-    subject = f"{goal.measure.name} of {' / '.join(flow.name for flow in flows)}"
+    sign = " - " if goal.subtracts else " / "
+    subject = f"{goal.measure.name} of {sign.join(flow.name for flow in flows)}"
     rounds = sorted(set.intersection(*(set(results[flow.name]) for flow in flows)))
     if not rounds:
         return False, f"MISSED {subject}: no round completed"
     ours, *theirs = ([goal.measure.of(results[f.name][n]) for n in rounds] for f in flows)
-    if theirs:
+    if theirs and not goal.subtracts:
         median = Median.of_ratios(ours, theirs[0])
         shown = median.show(3)
     else:
-        median = Median.of(ours)
+        median = Median.of(map(sub, ours, theirs[0]) if theirs else ours)
         shown = f"{median.show(goal.measure.digits)} {goal.measure.unit}"
     bounds = {"at least": goal.at_least, "at most": goal.at_most}
     wanted = " and ".join(f"{word} {n:g}" for word, n in bounds.items() if math.isfinite(n))

@@ -9,6 +9,7 @@ from . import faults, topology
 from .faults import Fault
 from .flows import CONTROLLERS, Ebbtide, Flow, Mptcp, Scripted, Tcpls
 from .measures import (
+    COMPLETION,
     FAIRNESS_AFTER,
     FAIRNESS_BEFORE,
     GOODPUT,
@@ -34,6 +35,8 @@ class Goal:
     rival: Flow | None = None
     at_least: float = -math.inf
     at_most: float = math.inf
+    # Whether the bounds are on the difference from the rival instead.
+    subtracts: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ TCPLS_ONE_PATH = Tcpls("Ebbtide TCPLS, one path", paths=1)
 SMALL_RECORDS = Tcpls("Ebbtide TCPLS, 1,500-byte records", server_flags=("--record-size=1500",))
 STANDBY = Tcpls("Ebbtide TCPLS", standby=True)
 MPTCP_STANDBY = Mptcp("MPTCP, CUBIC", standby=True)
+AUTO = Tcpls("Ebbtide, default flags", paths=0, client_flags=())
+TCPLS_AT_ONCE = Tcpls("Ebbtide, --transport tcpls", paths=0, client_flags=("--transport=tcpls",))
 MIGRATING = Scripted("Ebbtide TCPLS", moves=((1.5, 2), (4, 1)))
 TIMID, CUBIC = Path(__file__).with_name("timid.bpf.c"), CONTROLLERS / "cubic.bpf.c"
 UPGRADED = Scripted("Ebbtide TCPLS", controllers=((0, TIMID), (10, CUBIC)))
@@ -88,6 +93,12 @@ def rotation(_: int) -> list[Fault]:
 def second_interface_down(shapes: Sequence[Shape], delay_program: Path) -> Network:
     network = topology.laptop(shapes, delay_program)
     faults.unplug(0, 2).apply(network)
+    return network
+
+
+def udp_dropped(shapes: Sequence[Shape], delay_program: Path) -> Network:
+    network = topology.multihomed(shapes, delay_program)
+    network.paths[0].router.nft(f"add rule {topology.FAULT_CHAIN} meta l4proto udp drop")
     return network
 
 
@@ -169,6 +180,15 @@ SCENARIOS = [
         [EBBTIDE],
         [Goal(LONGEST_STALL, EBBTIDE, at_most=1500)],
         lambda _: [faults.unplug(1, 1), faults.replug(1.5, 2)],
+    ),
+    Scenario(
+        "tcpls-fallback",
+        "The network drops UDP",
+        udp_dropped,
+        [Shape()],
+        MB,
+        [AUTO, TCPLS_AT_ONCE],
+        [Goal(COMPLETION, AUTO, TCPLS_AT_ONCE, at_most=500, subtracts=True)],
     ),
     Scenario(
         "tcpls-blackhole",

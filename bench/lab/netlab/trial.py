@@ -64,7 +64,7 @@ def perform(trial: Trial) -> Record:
     expected = trial.file.read_bytes()
     network = scenario.topology(scenario.shapes, trial.delay_program)
     stage = Stage(network, trial.ebbtide, trial.file, SCRATCH, sys.stderr.buffer)
-    client = flow.start(stage)
+    client, launched = flow.start(stage), time.monotonic()
 
     began, ended = Event(), Event()
     rival: Arrivals = []
@@ -87,6 +87,7 @@ def perform(trial: Trial) -> Record:
         network.stop(),
         [at - zero for at in faults],
         [(at - zero, size) for at, size in rival if at < arrivals[-1][0]],
+        zero - launched,
     )
 
 
