@@ -21,6 +21,7 @@ mod error;
 mod event;
 mod limits;
 mod path;
+pub mod psp;
 mod qlog;
 mod quic;
 mod range_set;

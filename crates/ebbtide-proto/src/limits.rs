@@ -120,6 +120,13 @@ pub(crate) const TICKETS_PER_SERVER: usize = 8;
 /// The longest reason that we send with a close, so that it fits beside other packets.
 pub(crate) const CLOSE_REASON_BYTES: usize = 256;
 
+// PSP
+
+/// Derived keys that a receiver keeps by default, however many associations there are.
+pub(crate) const PSP_CACHED_KEYS: usize = 1024;
+/// How far a packet may be overtaken and still be told from a replay; a kibibyte of bits.
+pub(crate) const PSP_REPLAY_WINDOW: u64 = 8128;
+
 // TCPLS
 
 /// Handshake records that a client holds until their message is whole: TLS's largest, with room

@@ -52,7 +52,7 @@ pub use ebbtide_proto::{
     ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,
     ExportError, HandshakeInfo, PathClosure, PathHealth, PathId, PathStats, PathStatus,
     ServerConfig, Side, StreamId, TcpFailure, Timeout, TransportConfig, TransportError,
-    TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, rustls, scheduler,
+    TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, psp, rustls, scheduler,
 };
 
 pub use self::connecting::{Connecting, Incoming, RetryError};

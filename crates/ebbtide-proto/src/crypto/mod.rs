@@ -10,6 +10,7 @@ pub(crate) mod hello;
 pub(crate) mod key_update;
 pub(crate) mod keys;
 pub(crate) mod mask;
+pub(crate) mod psp;
 pub(crate) mod resumption;
 pub(crate) mod tls;
 pub(crate) mod token;
