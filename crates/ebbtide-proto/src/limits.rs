@@ -126,6 +126,14 @@ pub(crate) const CLOSE_REASON_BYTES: usize = 256;
 pub(crate) const PSP_CACHED_KEYS: usize = 1024;
 /// How far a packet may be overtaken and still be told from a replay; a kibibyte of bits.
 pub(crate) const PSP_REPLAY_WINDOW: u64 = 8128;
+/// Keys that a connection issues at a time: one to use, and spares for new routes and for wear.
+pub(crate) const PSP_KEYS_PER_SET: usize = 3;
+/// Sets whose SPIs a connection accepts: the newest, and earlier ones for packets under way.
+pub(crate) const PSP_KEY_SETS: usize = 3;
+/// How often a client tries to validate the server's PSP port, for a second or more each time.
+pub(crate) const PSP_PROBES: u8 = 3;
+/// How long either end waits for the move to PSP.
+pub(crate) const PSP_SETUP_TIME: Duration = Duration::from_secs(10);
 
 // TCPLS
 

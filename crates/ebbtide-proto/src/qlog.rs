@@ -304,7 +304,10 @@ pub(crate) fn write_frame(f: &mut Formatter<'_>, frame: &Frame<'_>) -> fmt::Resu
         }
         Frame::HandshakeDone => f.write_str(r#""handshake_done""#),
         Frame::Datagram(data) => write!(f, r#""datagram",{}"#, raw(data.len())),
-        Frame::ImmediateAck | Frame::AckFrequency(_) | Frame::Addresses(..) => {
+        Frame::ImmediateAck
+        | Frame::AckFrequency(_)
+        | Frame::Addresses(..)
+        | Frame::PspKeys(..) => {
             write!(f, r#""unknown","frame_type_bytes":{}"#, frame.type_code())
         }
         // The schema has no multipath frames, but lets any frame have further fields.

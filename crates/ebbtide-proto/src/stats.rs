@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::{PathHealth, PathId, PathStatus};
+use crate::{PathHealth, PathId, PathStatus, psp};
 
 /// A snapshot of one connection.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -50,6 +50,8 @@ pub struct ConnectionStats {
     pub paths: Vec<PathStats>,
     /// The last figures of the 16 paths that closed last, oldest first.
     pub closed_paths: Vec<PathStats>,
+    /// The packets inside PSP, if both ends offered it.
+    pub psp: Option<psp::Counters>,
 }
 
 /// A snapshot of one path.

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use crate::ConnectionIdGenerator;
 use crate::crypto::random;
 use crate::crypto::token::TokenKey;
+use crate::psp::Device;
 use crate::quic::id_generator::RandomIds;
 
 /// Settings that all of an endpoint's connections share.
@@ -11,6 +12,7 @@ pub struct EndpointConfig {
     pub(crate) ids: Arc<dyn ConnectionIdGenerator>,
     pub(crate) token_key: TokenKey,
     pub(crate) receive_budget: u64,
+    pub(crate) psp_device: Option<Arc<dyn Device>>,
     pub(crate) seed: Option<u64>,
 }
 
@@ -20,6 +22,7 @@ impl Default for EndpointConfig {
             ids: Arc::new(RandomIds),
             token_key: TokenKey::new(&random()),
             receive_budget: 1 << 30,
+            psp_device: None,
             seed: None,
         }
     }
@@ -43,6 +46,13 @@ impl EndpointConfig {
     /// sizes; 1 GiB by default.
     pub fn receive_budget(&mut self, bytes: u64) -> &mut Self {
         self.receive_budget = bytes;
+        self
+    }
+
+    /// What holds the PSP master keys. By default the endpoint has random
+    /// [`MasterKeys`](crate::psp::MasterKeys) of its own, which rotate daily.
+    pub fn psp_device(&mut self, device: Arc<dyn Device>) -> &mut Self {
+        self.psp_device = Some(device);
         self
     }
 

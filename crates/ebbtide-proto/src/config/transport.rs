@@ -7,7 +7,7 @@ use crate::limits::{ACTIVE_CONNECTION_IDS, BASE_MTU, MAX_PATHS, MAX_UDP_PAYLOAD}
 use crate::recovery::received::MIN_ACK_DELAY;
 use crate::scheduler::{Policy, Scheduler};
 use crate::wire::params::Params;
-use crate::{ConnectionId, CryptoBackend, PathId, Side, tcpls};
+use crate::{ConnectionId, CryptoBackend, PathId, Side, psp, tcpls};
 
 type ControllerFactory = dyn Fn(&Start) -> Box<dyn Controller> + Send + Sync;
 type SchedulerFactory = dyn Fn() -> Box<dyn Scheduler> + Send + Sync;
@@ -44,6 +44,7 @@ pub struct TransportConfig {
     pub(crate) spin_bit: bool,
     pub(crate) grease: bool,
     pub(crate) relaxed_reverso: bool,
+    pub(crate) psp: Option<psp::Config>,
     pub(crate) tcpls: tcpls::Config,
     pub(crate) qlog: Option<Arc<QlogFactory>>,
 }
@@ -75,6 +76,7 @@ impl Default for TransportConfig {
             spin_bit: true,
             grease: true,
             relaxed_reverso: true,
+            psp: None,
             tcpls: tcpls::Config::default(),
             qlog: None,
         }
@@ -249,6 +251,14 @@ impl TransportConfig {
     /// Whether to tell VReverso peers that we need none of quiceh's sender rules. On by default.
     pub fn relaxed_reverso(&mut self, enabled: bool) -> &mut Self {
         self.relaxed_reverso = enabled;
+        self
+    }
+
+    /// Moves 1-RTT packets into [PSP](psp) if the peer offers that too. Off by default, because
+    /// they then lack forward secrecy until the receiver's master key is evicted. Such a connection
+    /// has one path, and a server needs a [PSP port](crate::Endpoint::add_psp_address).
+    pub fn psp(&mut self, config: Option<psp::Config>) -> &mut Self {
+        self.psp = config;
         self
     }
 

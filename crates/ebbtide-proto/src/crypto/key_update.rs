@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::aead::PacketKey;
+use super::aead::{Cipher, PacketKey};
 use super::keys::{Keys, Secret, Suite};
 use crate::error::{Code, TransportError};
 
@@ -81,6 +81,10 @@ impl OneRttKeys {
         self.updates & 1 == 1
     }
 
+    pub(crate) fn cipher(&self) -> Cipher {
+        self.suite.cipher
+    }
+
     pub(crate) fn updates(&self) -> u64 {
         self.updates
     }
@@ -135,6 +139,11 @@ impl OneRttKeys {
         }
     }
 
+    /// Packets that the connection has sent inside PSP do not wear these keys.
+    pub(crate) fn on_spared(&mut self, packets: u64) {
+        self.sent_before += packets;
+    }
+
     /// Whether the last update is so recent that the peer may not be ready for another (§6.5).
     pub(crate) fn is_fresh(&self) -> bool {
         self.previous_receive.is_some()
@@ -179,7 +188,7 @@ impl OneRttKeys {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Cipher, CryptoBackend, Version};
+    use crate::{CryptoBackend, Version};
 
     fn keys(cipher: Cipher) -> OneRttKeys {
         let suite = Suite {

@@ -24,8 +24,13 @@
 //!
 //! A [`Receiver`] opens any packet under any key that its device has issued. The caller checks that
 //! the SPI belongs to the peer in question, and keeps a [`ReplayWindow`] for it if need be.
+//!
+//! To carry QUIC inside PSP, give both ends a [`Config`] through
+//! [`TransportConfig::psp`](crate::TransportConfig::psp), and the server a
+//! [port for it](crate::Endpoint::add_psp_address).
 
 mod association;
+mod config;
 mod counters;
 mod device;
 pub(crate) mod header;
@@ -36,6 +41,7 @@ mod replay;
 mod sender;
 
 pub use self::association::Association;
+pub use self::config::{Config, Status, Unavailable};
 pub use self::counters::Counters;
 pub use self::device::{Device, Epoch, Opener, Sealer};
 pub use self::header::{Header, NextHeader, OVERHEAD, PORT, Spi, Version};

@@ -38,6 +38,7 @@ pub(crate) struct Draft {
     pub(crate) kind: PacketKind,
     pub(crate) number: u64,
     pub(crate) ack_eliciting: bool,
+    pub(crate) in_psp: bool,
     reversed: bool,
     pn_offset: usize,
     number_len: usize,
@@ -77,6 +78,7 @@ impl<'a> Builder<'a> {
             kind: header.kind,
             number: header.number,
             ack_eliciting: false,
+            in_psp: false,
             reversed: header.version.is_reversed(),
             pn_offset,
             number_len: header.number_len,
@@ -89,6 +91,33 @@ impl<'a> Builder<'a> {
         };
         draft.front = draft.header_len();
         Some(Self { buffer, draft })
+    }
+
+    /// The same for a packet inside PSP, whose headers are written once it is finished.
+    pub(crate) fn in_psp(
+        buffer: &'a mut [u8],
+        header_len: usize,
+        number: u64,
+        reversed: bool,
+    ) -> Option<Self> {
+        const NUMBER_LEN: usize = 4;
+        let end = buffer.len().checked_sub(TAG_LEN)?;
+        let draft = Draft {
+            kind: PacketKind::OneRtt,
+            number,
+            ack_eliciting: false,
+            in_psp: true,
+            reversed,
+            pn_offset: header_len - NUMBER_LEN,
+            number_len: NUMBER_LEN,
+            extension: None,
+            has_stream: false,
+            front: header_len,
+            back: end,
+            end,
+            max_len: buffer.len(),
+        };
+        (header_len < end).then_some(Self { buffer, draft })
     }
 
     #[inline]
@@ -235,9 +264,9 @@ impl DataSink for StreamSink<'_, '_> {
             with_len: false,
         }
         .encoded_len();
-        if draft.reversed && !draft.has_stream {
+        if draft.extension.is_some() && !draft.has_stream {
             overhead += Extension::new(offer.id, offer.offset).len() - Extension::NONE.len();
-        } else if draft.reversed {
+        } else if draft.reversed && draft.has_stream {
             overhead += varint_len(self.builder.room() as u64);
         }
         if self.strict {
@@ -266,7 +295,7 @@ impl DataSink for StreamSink<'_, '_> {
         draft.ack_eliciting = true;
 
         if draft.reversed {
-            if first {
+            if first && draft.extension.is_some() {
                 draft.extension = Some(Extension::new(chunk.id, chunk.offset));
                 draft.front = draft.header_len();
             }

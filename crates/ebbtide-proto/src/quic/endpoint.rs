@@ -26,6 +26,8 @@ use crate::{
     ReceiveBuffer, Reply, ServerConfig, Side, Version,
 };
 
+mod psp;
+
 /// Names a connection within its endpoint. No handle is ever used twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionHandle(u64);
@@ -61,6 +63,7 @@ pub struct Endpoint {
     waiting_bytes: usize,
     spent_tokens: (HashSet<Salt>, VecDeque<Salt>),
     last_reset: Option<Instant>,
+    psp: Option<Box<psp::Router>>,
     pub(crate) pool: Arc<Pool>,
     /// An instant, and the time since the Unix epoch at that instant.
     epoch: (Instant, Duration),
@@ -100,6 +103,7 @@ impl Endpoint {
             waiting_bytes: 0,
             spent_tokens: Default::default(),
             last_reset: None,
+            psp: None,
             pool: Pool::new(config.receive_budget),
             epoch: (
                 now,
@@ -141,7 +145,8 @@ impl Endpoint {
         }
         let name = ServerName::try_from(server_name)
             .map_err(|_| ConnectError::InvalidServerName(server_name.into()))?;
-        let (handle, setup) = self.register(now, addresses);
+        let (handle, mut setup) = self.register(now, addresses);
+        setup.psp = self.start_psp(&config.transport, Side::Client, addresses.local);
         let connection = Connection::client(setup, config, name.to_owned());
         Ok((handle, connection.inspect_err(|_| self.remove(handle))?))
     }
@@ -160,6 +165,12 @@ impl Endpoint {
                 _ => Invariants::read(first).map(|header| header.destination),
             };
             let id = id.and_then(ConnectionId::new);
+            if self.psp.is_some() && self.is_psp(datagrams, id) {
+                match self.route_psp(datagrams) {
+                    None => continue,
+                    routed => return routed,
+                }
+            }
             if let Some((id, handle)) = id.and_then(|id| self.find(id)) {
                 let same_id =
                     |datagram: &&[u8]| datagram[0] & LONG_FORM == 0 && id.starts(&datagram[1..]);
@@ -376,7 +387,8 @@ impl Endpoint {
             validated,
             config,
         } = incoming;
-        let (handle, setup) = self.register(now, addresses);
+        let (handle, mut setup) = self.register(now, addresses);
+        setup.psp = self.start_psp(&config.transport, Side::Server, addresses.local);
         self.add_id(handle, header.destination);
         let preferred_address = (config.preferred_v4.is_some() || config.preferred_v6.is_some())
             .then(|| {
@@ -454,6 +466,9 @@ impl Endpoint {
         handle: ConnectionHandle,
         connection: &mut Connection,
     ) {
+        if connection.has_psp() {
+            self.maintain_psp(now, handle, connection);
+        }
         if connection.needs_endpoint() && self.connections.contains_key(&handle) {
             self.exchange_ids(handle, connection);
             connection.supply_token(|client, version| {
@@ -500,6 +515,7 @@ impl Endpoint {
 
     /// Forgets a connection. Its peer's later packets draw a stateless reset.
     pub fn remove(&mut self, handle: ConnectionHandle) {
+        self.psp.iter_mut().for_each(|router| router.remove(handle));
         let registered = self.connections.remove(&handle).unwrap_or_default();
         for id in &registered.ids {
             self.forget_id(id);
@@ -521,6 +537,7 @@ impl Endpoint {
                 local_id,
                 reset_token,
                 pool: self.pool.clone(),
+                psp: None,
                 rng: self.rng.fork(),
             },
         )

@@ -161,7 +161,7 @@ pub(crate) fn open_into(
 /// Finds the frame that is in its place, and copies all else to `payload`: handling the other
 /// frames may overwrite or free the vacancy.
 #[inline(always)]
-fn sort_out(
+pub(crate) fn sort_out(
     vacancy: &Vacancy<'_>,
     id: StreamId,
     reversed: bool,

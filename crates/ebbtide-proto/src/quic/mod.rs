@@ -10,4 +10,5 @@ pub(crate) mod incoming;
 pub(crate) mod io;
 pub(crate) mod landing;
 mod negotiation;
+mod psp;
 mod run;

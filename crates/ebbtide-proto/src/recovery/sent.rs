@@ -27,6 +27,7 @@ pub(crate) enum SentFrame {
     Path(PathId, Signal),
     MaxPathId(PathId),
     Addresses(u64),
+    PspKeys(u64),
     AckFrequency(u64),
 }
 

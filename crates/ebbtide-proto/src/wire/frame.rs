@@ -4,6 +4,7 @@ use super::ack::{Ack, AckRanges};
 use super::connection_id::{ConnectionId, ResetToken};
 use super::cursor::{Encode, Reader, Sink};
 use super::multipath::PathFrame;
+use super::psp::PSP_KEYS;
 use super::varint::VarInt;
 use crate::error::{Code, TransportError};
 use crate::limits::{CLOSE_REASON_BYTES, MAX_STREAM_COUNT};
@@ -56,6 +57,8 @@ pub(crate) enum Frame<'a> {
     Path(u64, PathFrame<'a>),
     /// A sequence number, and a server's further addresses.
     Addresses(u64, &'a [u8]),
+    /// A sequence number, and a set of PSP associations.
+    PspKeys(u64, &'a [u8]),
 }
 
 /// A piece of a stream: what a STREAM frame says about its data.
@@ -156,6 +159,7 @@ impl<'a> Frame<'a> {
             Self::AckFrequency(_) => 0xaf,
             Self::Path(_, frame) => frame.type_code(),
             Self::Addresses(..) => ADDRESSES,
+            Self::PspKeys(..) => PSP_KEYS,
         }
     }
 
@@ -235,6 +239,7 @@ impl<'a> Frame<'a> {
                 reordering: from.varint()?,
             }),
             ADDRESSES => Self::Addresses(from.varint()?, from.prefixed()?),
+            PSP_KEYS => Self::PspKeys(from.varint()?, from.prefixed()?),
             _ => Self::Path(from.varint()?, PathFrame::read(code, from)?),
         })
     }
@@ -296,7 +301,9 @@ impl Encode for Frame<'_> {
             } => fields(&[id.0, code.0, final_size]),
             Self::StopSending { id, code } => fields(&[id.0, code.0]),
             Self::Path(id, ref frame) => frame.encode(id, out),
-            Self::Crypto { offset, data } | Self::Addresses(offset, data) => {
+            Self::Crypto { offset, data }
+            | Self::Addresses(offset, data)
+            | Self::PspKeys(offset, data) => {
                 fields(&[offset]);
                 out.prefixed(data);
             }

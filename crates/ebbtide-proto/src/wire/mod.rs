@@ -8,6 +8,7 @@ pub(crate) mod header;
 pub(crate) mod multipath;
 pub(crate) mod params;
 pub(crate) mod protected;
+pub(crate) mod psp;
 pub(crate) mod varint;
 
 #[cfg(test)]

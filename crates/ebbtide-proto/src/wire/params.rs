@@ -6,6 +6,7 @@ use super::connection_id::{ConnectionId, ResetToken};
 use super::cursor::{Forward, Reader, Sink};
 use super::frame::ADDRESSES;
 use super::header::version_list;
+use super::psp::{Offer, PSP_PARAMETER};
 use super::varint::varint_len;
 use crate::error::{Code, TransportError};
 use crate::limits::{BASE_MTU, MAX_STREAM_COUNT, MAX_UDP_PAYLOAD};
@@ -37,6 +38,7 @@ macro_rules! params {
             pub(crate) max_path_id: Option<PathId>,
             /// Whether a client wants ADDRESSES frames.
             pub(crate) takes_addresses: bool,
+            pub(crate) psp: Option<Offer>,
             pub(crate) disable_migration: bool,
             pub(crate) grease_quic_bit: bool,
             pub(crate) relaxed_reverso: bool,
@@ -55,6 +57,7 @@ macro_rules! params {
                     min_ack_delay: None,
                     max_path_id: None,
                     takes_addresses: false,
+                    psp: None,
                     disable_migration: false,
                     grease_quic_bit: false,
                     relaxed_reverso: false,
@@ -131,6 +134,7 @@ impl Params {
         }
         let preferred_address = self.preferred_address.as_ref().map(|p| p.to_bytes());
         let versions = self.versions.as_ref().map(VersionInformation::to_bytes);
+        let psp = self.psp.map(Offer::to_bytes);
         let flag = |set: bool| set.then_some(&[][..]);
         for (id, value) in [
             (DISABLE_MIGRATION, flag(self.disable_migration)),
@@ -138,6 +142,7 @@ impl Params {
             (RESERVED, flag(self.grease_quic_bit)),
             (RELAXED_REVERSO, flag(self.relaxed_reverso)),
             (ADDRESSES, flag(self.takes_addresses)),
+            (PSP_PARAMETER, psp.as_ref().map(|offer| &offer[..])),
             (
                 ORIGINAL_DESTINATION_ID,
                 self.original_destination_id.as_deref(),
@@ -201,6 +206,7 @@ impl Params {
             // The value is free for later revisions of relaxed mode.
             RELAXED_REVERSO => self.relaxed_reverso = true,
             ADDRESSES => self.takes_addresses = true,
+            PSP_PARAMETER => self.psp = Some(Offer::read(value)?),
             MAX_PATH_ID => self.max_path_id = Some(PathId(integer(value)?.try_into().ok()?)),
             MIN_ACK_DELAY => self.min_ack_delay = Some(integer(value)?),
             ORIGINAL_DESTINATION_ID => {

@@ -61,6 +61,7 @@ impl Connection {
             || self.has_path_signals()
             || self.ack_requests.pending().is_some()
             || self.announcement.as_ref().is_some_and(|list| list.due)
+            || self.psp.as_ref().is_some_and(|psp| psp.receive.due)
             || self.handshake.crypto[Space::Data as usize]
                 .next_outgoing()
                 .is_some()
@@ -266,6 +267,7 @@ impl Connection {
         }
         self.push_path_signals(builder);
         self.push_announcement(builder);
+        self.push_psp_keys(builder);
         if let Some(request) = self.ack_requests.pending()
             && self.push_reliable(
                 builder,

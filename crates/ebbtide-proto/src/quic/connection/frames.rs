@@ -144,6 +144,7 @@ impl Connection {
             }
             Frame::Path(id, ref frame) => self.on_path_frame(now, id, frame)?,
             Frame::Addresses(sequence, list) => self.on_addresses(sequence, list)?,
+            Frame::PspKeys(sequence, body) => self.on_psp_keys(sequence, body)?,
             Frame::Padding(_) | Frame::Ping | Frame::Stream(..) | Frame::Datagram(_) => {}
             // Credit is granted as it is earned, whether or not the peer asks.
             Frame::DataBlocked(_) | Frame::StreamsBlocked(..) => {}
@@ -231,9 +232,11 @@ fn is_allowed(frame: &Frame<'_>, kind: PacketKind, receiver: Side) -> bool {
         Frame::NewToken(_) | Frame::HandshakeDone | Frame::Addresses(..) => {
             kind == PacketKind::OneRtt && receiver == Side::Client
         }
-        Frame::PathResponse(_) | Frame::AckFrequency(_) | Frame::ImmediateAck | Frame::Path(..) => {
-            kind == PacketKind::OneRtt
-        }
+        Frame::PathResponse(_)
+        | Frame::AckFrequency(_)
+        | Frame::ImmediateAck
+        | Frame::Path(..)
+        | Frame::PspKeys(..) => kind == PacketKind::OneRtt,
         _ => matches!(kind, PacketKind::ZeroRtt | PacketKind::OneRtt),
     }
 }

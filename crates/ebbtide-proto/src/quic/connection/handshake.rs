@@ -255,8 +255,7 @@ impl Connection {
         if version != original {
             self.switch_version(version);
         }
-        self.apply_params(peer);
-        Ok(())
+        self.apply_params(peer)
     }
 
     pub(super) fn switch_version(&mut self, version: Version) {
@@ -400,8 +399,7 @@ impl Connection {
                 reset_token,
             })?;
         }
-        self.apply_params(peer);
-        Ok(())
+        self.apply_params(peer)
     }
 
     /// Refused early data is written afresh, as if the application had reset every stream and
@@ -454,10 +452,12 @@ impl Connection {
         }
     }
 
-    fn apply_params(&mut self, peer: Params) {
+    fn apply_params(&mut self, mut peer: Params) -> Result<(), TransportError> {
+        self.agree_on_psp(&mut peer)?;
         self.streams.start(&peer, self.version.is_reversed());
         self.path.link.mtu.limit_to(peer.max_udp_payload);
         self.peer = peer;
+        Ok(())
     }
 
     /// RFC 9001 §4.1.2.

@@ -234,7 +234,7 @@ impl Connection {
                 .retain(|route| route.timeout().is_some());
         }
         self.path.settle_ids();
-        if given_up {
+        if given_up && !self.on_psp_probe_failed() {
             self.on_migration_failed();
         }
     }
@@ -260,6 +260,9 @@ impl Connection {
         match self.is_scheduling() {
             true => self.path.standing.ping_due = true,
             false => self.pending.ping = true,
+        }
+        if self.on_psp_switch() {
+            return;
         }
         self.stats.migrations += 1;
         let primary = self.multipath.as_ref().map(|multipath| multipath.primary);

@@ -3,7 +3,7 @@
 //! Packets come in through `receive` and `frames`, and leave through `transmit` and `fill`.
 //! `handshake`, `recovery`, `migration`, `timers` and `close` each handle what they name.
 //! `paths`, `path_life`, `path_frames`, `scheduling`, `failover`, `handover` and `announce` add
-//! multipath.
+//! multipath, and each `psp` its part of QUIC inside PSP.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -20,6 +20,7 @@ use self::handshake::Handshake;
 use self::paths::Multipath;
 use super::datagram::{DatagramQueue, SendDatagramError, WhenFull};
 use super::landing::Predictor;
+use super::psp::Psp;
 use crate::crypto::key_update::OneRttKeys;
 use crate::path::Path;
 use crate::path::ids::RemoteId;
@@ -50,6 +51,7 @@ mod opening;
 mod path_frames;
 mod path_life;
 mod paths;
+mod psp;
 mod receive;
 mod recovery;
 mod scheduling;
@@ -75,6 +77,9 @@ pub struct Connection {
     path: Path,
     multipath: Option<Box<Multipath>>,
     announcement: Option<Box<Announcement>>,
+    psp: Option<Box<Psp>>,
+    /// Whether we offered PSP and the peer did not.
+    psp_declined: bool,
     ack_requests: AckRequests,
     streams: Streams,
     outgoing_datagrams: DatagramQueue,
@@ -119,6 +124,7 @@ pub(super) struct Setup {
     pub(super) local_id: ConnectionId,
     pub(super) reset_token: [u8; 16],
     pub(super) pool: Arc<Pool>,
+    pub(super) psp: Option<Box<Psp>>,
     pub(super) rng: fastrand::Rng,
 }
 
@@ -135,6 +141,7 @@ impl Connection {
             local_id,
             reset_token,
             pool,
+            psp,
             mut rng,
         } = setup;
         let side = handshake.side();
@@ -159,6 +166,8 @@ impl Connection {
             path,
             multipath: None,
             announcement: None,
+            psp,
+            psp_declined: false,
             ack_requests: AckRequests::default(),
             streams: Streams::new(side, config.clone(), pool),
             outgoing_datagrams: DatagramQueue::default(),
@@ -237,7 +246,8 @@ impl Connection {
         } else {
             0
         };
-        let header = 1 + long + path.route.remote_id.id.len() + 4 + extension;
+        let id_len = path.route.remote_id.id.len();
+        let header = (1 + long + id_len + 4 + extension).max(self.psp_headers(id_len));
         usize::from(size).saturating_sub(header + DATAGRAM_FIELDS + TAG_LEN)
     }
 
@@ -332,6 +342,7 @@ impl Connection {
             datagrams_dropped_receiving: self.incoming_datagrams.dropped,
             paths: self.paths(),
             closed_paths: closed.cloned().collect(),
+            psp: self.psp_counters(),
             ..self.stats.clone()
         };
         self.streams.add_stats(&mut stats);

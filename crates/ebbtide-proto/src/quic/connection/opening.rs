@@ -90,6 +90,7 @@ impl Connection {
             reset_token: Some(setup.reset_token),
             preferred_address: preferred_address.map(Box::new),
             disable_migration: !config.migration,
+            psp: setup.psp.as_ref().map(|psp| psp.offer()),
             ..config.transport.params()
         };
         let transport = config.transport.clone();
@@ -132,6 +133,7 @@ impl Connection {
         let params = Params {
             initial_source_id: Some(self.handshake.local_id),
             versions: Some(negotiation::information(self.version, &client.offered)),
+            psp: self.psp.as_ref().map(|psp| psp.offer()),
             takes_addresses: self.config.max_paths > 1,
             ..self.config.params()
         };

@@ -20,6 +20,7 @@ use crate::wire::header::{
 use crate::wire::protected::{self, Mask};
 use crate::{Addresses, ConnectionError, Datagrams, Ecn, PathId, Side, Version, qlog};
 
+mod psp;
 mod run;
 
 /// What the datagrams of one batch share.
@@ -134,6 +135,9 @@ impl Connection {
         mut group: Storage<'_>,
         stride: usize,
     ) -> Result<(), TransportError> {
+        if self.is_psp(&batch.addresses) {
+            return self.on_psp_datagrams(batch, group, stride);
+        }
         let (pn_offset, extended) = (self.short_pn_offset(), self.version.is_reversed());
         let mut masks = [Mask::default(); MAX_BATCH_PACKETS];
         let mut masked = 0;

@@ -343,6 +343,7 @@ impl Connection {
                 }
             }
             SentFrame::NewToken => self.pending.token = None,
+            SentFrame::PspKeys(sequence) => self.psp().receive.on_acked(sequence),
             SentFrame::Path(id, signal) => {
                 self.path_mut(id)
                     .into_iter()
@@ -385,6 +386,7 @@ impl Connection {
                 let announcement = self.announcement.iter_mut();
                 announcement.for_each(|a| a.due |= a.sequence == sequence);
             }
+            SentFrame::PspKeys(sequence) => self.psp().receive.on_lost(sequence),
             SentFrame::AckFrequency(sequence) => self.ack_requests.on_lost(sequence),
         }
     }

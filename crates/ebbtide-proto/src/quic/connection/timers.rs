@@ -68,6 +68,7 @@ impl Connection {
             self.keep_alive_deadline(),
             self.clock.discard_keys_at,
             self.clock.trim_at,
+            self.psp.as_ref().and_then(|psp| psp.deadline()),
             self.handover().and_then(|handover| handover.deadline()),
         ];
         let of_paths = self.all_paths().filter_map(|path| self.path_deadline(path));

@@ -8,7 +8,7 @@ use super::handshake::Role;
 use super::scheduling::{Load, Outlet};
 use crate::crypto::aead::Serial;
 use crate::crypto::random;
-use crate::limits::{BASE_MTU, MAX_BATCH_BYTES, MAX_BATCH_PACKETS, MIN_SHORT_DATAGRAM};
+use crate::limits::{BASE_MTU, MAX_BATCH_BYTES, MAX_BATCH_PACKETS};
 use crate::path::Path;
 use crate::path::RouteId;
 use crate::path::ecn::EcnState;
@@ -20,6 +20,7 @@ use crate::wire::header::{FIXED_BIT, KEY_PHASE_BIT, PacketKind, SPIN_BIT, Space,
 use crate::wire::protected::{self, Mask};
 use crate::{ConnectionId, Ecn, Side, Transmit, qlog};
 
+mod psp;
 mod run;
 
 /// Padding this small costs less than ending a batch early.
@@ -153,7 +154,7 @@ impl Connection {
     /// The least that the amplification limit must allow before a packet is worth starting.
     pub(super) fn min_datagram(&self) -> u64 {
         if self.handshake.confirmed {
-            MIN_SHORT_DATAGRAM
+            self.min_short_datagram()
         } else {
             BASE_MTU.into()
         }
@@ -186,8 +187,9 @@ impl Connection {
             {
                 continue;
             }
-            let plan = self.plan(kind, RouteId::Current);
-            let Some(mut builder) = self.start_packet(&plan, &mut datagram[start..]) else {
+            let Some(mut builder) =
+                self.start_single(kind, RouteId::Current, &mut datagram[start..])
+            else {
                 continue;
             };
             match farewell {
@@ -229,12 +231,12 @@ impl Connection {
     /// for the congestion window of another (RFC 9000 §8.2).
     pub(super) fn send_path_frames(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
         let mut routes = self.path.routes().filter(|_| self.handshake.complete);
-        let (id, route) = routes
-            .find(|(_, route)| route.has_frames() && route.send_budget() >= MIN_SHORT_DATAGRAM)?;
+        let (id, route) = routes.find(|(_, route)| {
+            route.has_frames() && route.send_budget() >= self.min_short_datagram()
+        })?;
         let size = route.send_budget().min(BASE_MTU.into()) as usize;
         drop(routes);
-        let plan = self.plan(PacketKind::OneRtt, id);
-        let mut builder = self.start_packet(&plan, &mut buffer[..size])?;
+        let mut builder = self.start_single(PacketKind::OneRtt, id, &mut buffer[..size])?;
         let route = self.path.get(id);
         if route.challenge_due() {
             let data = random();
@@ -272,8 +274,11 @@ impl Connection {
     pub(super) fn send_mtu_probe(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
         let size = self.path.mtu_probe_size(now);
         let size = usize::from(size.filter(|_| !self.pending.handshake_done)?);
-        let plan = self.plan(PacketKind::OneRtt, RouteId::Current);
-        let mut builder = self.start_packet(&plan, buffer.get_mut(..size)?)?;
+        let mut builder = self.start_single(
+            PacketKind::OneRtt,
+            RouteId::Current,
+            buffer.get_mut(..size)?,
+        )?;
         self.push_probe(&mut builder);
         let draft = builder.draft;
         self.path.link.mtu.on_probe_sent();
@@ -298,8 +303,8 @@ impl Connection {
         fill: impl FnOnce(&mut Self, &mut Builder<'_>),
     ) -> Option<Transmit> {
         let size = self.path.route.send_budget().min(BASE_MTU.into()) as usize;
-        let plan = self.plan(PacketKind::OneRtt, RouteId::Current);
-        let mut builder = self.start_packet(&plan, &mut buffer[..size])?;
+        let mut builder =
+            self.start_single(PacketKind::OneRtt, RouteId::Current, &mut buffer[..size])?;
         fill(self, &mut builder);
         let draft = Some(builder.draft).filter(|draft| !draft.is_empty())?;
         let len = self.seal_single(now, buffer, &draft, 0, Traits::default());
@@ -315,7 +320,7 @@ impl Connection {
     ) -> Option<Transmit> {
         let cautious = self.path.pto_count >= CAUTIOUS_PROBES;
         let budget = self.path.route.send_budget().min(buffer.len() as u64);
-        if budget < MIN_SHORT_DATAGRAM {
+        if budget < self.min_short_datagram() {
             self.path.link.release_at = None;
             return None;
         }
@@ -341,6 +346,10 @@ impl Connection {
         let count = (count as usize)
             .min(max_segments)
             .clamp(1, MAX_BATCH_PACKETS);
+        if self.is_psp(&self.path.route.addresses) {
+            let out = (&mut buffer[..count * size], size);
+            return self.send_psp_batch(now, out, allowed > 0, marks);
+        }
 
         let plan = self.plan(PacketKind::OneRtt, RouteId::Current);
         let mut header_lens = [0u8; MAX_BATCH_PACKETS];
@@ -462,6 +471,22 @@ impl Connection {
         Builder::new(buffer, &header)
     }
 
+    /// Starts a packet that is no part of a batch, in the form that its route takes.
+    fn start_single<'a>(
+        &mut self,
+        kind: PacketKind,
+        route: RouteId,
+        buffer: &'a mut [u8],
+    ) -> Option<Builder<'a>> {
+        let addresses = self.path.get(route).addresses;
+        if self.is_psp(&addresses) {
+            let format = self.select_psp_key(route)?;
+            return self.start_in_psp(format, buffer);
+        }
+        let plan = self.plan(kind, route);
+        self.start_packet(&plan, buffer)
+    }
+
     /// Finishes, records and protects one packet. Returns its length.
     fn seal_single(
         &mut self,
@@ -471,6 +496,11 @@ impl Connection {
         min_len: usize,
         traits: Traits,
     ) -> usize {
+        if draft.in_psp {
+            let (len, in_flight) = self.seal_in_psp(now, buffer, draft, min_len, traits);
+            self.on_sent(now, Space::Data, in_flight);
+            return len;
+        }
         let built = draft.finish(buffer, min_len);
         let packet = &mut buffer[..built.len];
         let in_flight = self.record(now, packet, draft, built, traits);
