@@ -100,6 +100,8 @@ class Tcpls(Ebbtide):
 class Scripted(Flow):
     """The library's example `scripted`, for what the tool has no flag for."""
 
+    # The server's controller at the start.
+    congestion: str = "cubic"
     # When the client migrates, and to which path.
     moves: tuple[tuple[float, int], ...] = ()
     # When it sends the server a congestion controller, and that one's source.
@@ -120,7 +122,8 @@ class Scripted(Flow):
             flags = ["-O2", "-g", "-target", "bpf", f"-I{CONTROLLERS}"]
             run(["clang", *flags, "-c", source, "-o", objects[-1]])
             steps.append(f"{at}={objects[-1]}")
-        stage.serve([program, "serve", f"0.0.0.0:{PORT}", certificate, stage.file, *objects])
+        serve: Command = [program, "serve", f"0.0.0.0:{PORT}", certificate, stage.file]
+        stage.serve([*serve, self.congestion, *objects])
         get: Command = [program, "get", addresses[0], certificate, *steps]
         return stage.network.client.start(get, stage.log)
 

@@ -12,8 +12,9 @@ STALL_SECONDS = 0.1
 # How long after a fault the data that was already past it may still arrive.
 DRAIN_SECONDS = 0.1
 WINDOW_SECONDS = 0.25
-# From the request to migrate until the old path has closed, with room to spare.
-MIGRATION_SECONDS = 1.5
+# From the request to migrate until the old path has closed: the join, and ten round trips
+# with full queues.
+MIGRATION_SECONDS = 1
 # What two CUBIC flows are given to converge.
 SETTLING_SECONDS = 15
 

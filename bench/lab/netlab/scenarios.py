@@ -79,7 +79,10 @@ STANDBY = Tcpls("Ebbtide TCPLS", standby=True)
 MPTCP_STANDBY = Mptcp("MPTCP, CUBIC", standby=True)
 AUTO = Tcpls("Ebbtide, default flags", paths=0, client_flags=())
 TCPLS_AT_ONCE = Tcpls("Ebbtide, --transport tcpls", paths=0, client_flags=("--transport=tcpls",))
-MIGRATING = Scripted("Ebbtide TCPLS", moves=((1.5, 2), (4, 1)))
+MOVES = (1.5, 2), (4, 1)
+MIGRATING = [Scripted(f"Ebbtide TCPLS, {name.upper()}", name, MOVES) for name in ("bbr", "cubic")]
+# Each of CUBIC's ordinary losses holds up the stream too. This shows by how much.
+STAYING = Scripted("Ebbtide TCPLS, CUBIC, not migrating")
 TIMID, CUBIC = Path(__file__).with_name("timid.bpf.c"), CONTROLLERS / "cubic.bpf.c"
 UPGRADED = Scripted("Ebbtide TCPLS", controllers=((0, TIMID), (10, CUBIC)))
 # What TCP delivers on a path of the default shape.
@@ -226,10 +229,10 @@ SCENARIOS = [
         "The client migrates to another path, and back",
         topology.multihomed,
         [Shape()] * 2,
-        26 * MB,
-        [MIGRATING],
-        [Goal(WORST_WINDOW, MIGRATING, at_least=round(0.9 * PATH_GOODPUT, 1))],
-        lambda _: [faults.mark(at, f"to path {path}") for at, path in MIGRATING.moves],
+        23 * MB,
+        [*MIGRATING, STAYING],
+        [Goal(WORST_WINDOW, flow, at_least=round(0.9 * PATH_GOODPUT, 1)) for flow in MIGRATING],
+        lambda _: [faults.mark(at, f"to path {path}") for at, path in MOVES],
     ),
     Scenario(
         "tcpls-aggregate",

@@ -2,7 +2,7 @@
 //! controller, at set times. The network lab runs it.
 //!
 //! ```text
-//! scripted serve ADDRESS CERTIFICATE FILE [TRUSTED_OBJECT]...
+//! scripted serve ADDRESS CERTIFICATE FILE CONTROLLER [TRUSTED_OBJECT]...
 //! scripted get ADDRESS CERTIFICATE [SECONDS=ADDRESS | SECONDS=OBJECT]...
 //! ```
 //!
@@ -25,8 +25,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result {
     match &env::args().skip(1).collect::<Vec<_>>()[..] {
-        [role, address, certificate, file, trusted @ ..] if role == "serve" => {
-            serve(address.parse()?, certificate, file, trusted).await
+        [role, address, certificate, file, controller, trusted @ ..] if role == "serve" => {
+            serve(address.parse()?, certificate, file, controller, trusted).await
         }
         [role, address, certificate, steps @ ..] if role == "get" => {
             get(address.parse()?, certificate, steps).await
@@ -35,9 +35,15 @@ async fn main() -> Result {
     }
 }
 
-async fn serve(address: SocketAddr, certificate: &str, file: &str, trusted: &[String]) -> Result {
+async fn serve(
+    address: SocketAddr,
+    certificate: &str,
+    file: &str,
+    controller: &str,
+    trusted: &[String],
+) -> Result {
     let mut settings = tcpls::Config::default();
-    settings.congestion(Some("cubic"));
+    settings.congestion(Some(controller));
     for object in trusted {
         settings.trust_program(tcpls::program_hash(&fs::read(object)?));
     }
