@@ -3,17 +3,20 @@
 use std::{
     fmt,
     future::poll_fn,
+    sync::{Arc, Weak, atomic::Ordering},
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use ebbtide::SendDatagramError;
 
 use crate::{
-    Error, ErrorKind, TunnelReceiver, TunnelSender,
+    Code, Error, ErrorKind, TunnelReceiver, TunnelSender,
     error::Violation,
     frame::{self, Deframer},
     limits,
+    stream::Exchange,
 };
 
 /// One typed message on a tunnel.
@@ -40,6 +43,8 @@ impl Capsule {
 #[derive(Debug)]
 pub struct CapsuleSender {
     tunnel: TunnelSender,
+    /// Datagrams may follow only while the stream is open (RFC 9297 section 2.1).
+    open: Option<Arc<Datagrams>>,
 }
 
 impl CapsuleSender {
@@ -60,37 +65,19 @@ impl CapsuleSender {
             BytesMut::with_capacity(frame::varint_len(exchange.id / 4) + payload.len());
         frame::put_varint(&mut datagram, exchange.id / 4);
         datagram.extend_from_slice(&payload);
-        exchange
-            .shared
-            .quic
-            .send_datagram_wait(datagram.freeze())
-            .await
-            .map_err(|error| match error {
-                SendDatagramError::ConnectionLost(error) => exchange.shared.lost(error),
-                SendDatagramError::TooLarge => {
-                    Error::new(ErrorKind::TooLarge, "the datagram does not fit in a packet")
-                }
-                other => {
-                    Error::with_source(ErrorKind::Unsupported, "the datagram cannot be sent", other)
-                }
-            })
+        let sent = exchange.shared.quic.send_datagram_wait(datagram.freeze());
+        sent.await.map_err(|error| explain(exchange, error))
     }
 
     /// The largest payload that fits in a QUIC datagram on the current path, or `None` while
     /// datagrams travel as capsules.
     pub fn max_datagram_size(&self) -> Option<usize> {
-        let exchange = &self.tunnel.writer.exchange;
-        let shared = &exchange.shared;
-        if !(self.tunnel.has_datagrams
-            && shared.config.datagrams
-            && shared.peer_settings.get()?.datagrams)
-        {
-            return None;
-        }
-        shared
-            .quic
-            .max_datagram_size()?
-            .checked_sub(frame::varint_len(exchange.id / 4))
+        self.open.as_ref()?.max_size()
+    }
+
+    /// A way to send QUIC datagrams that never waits, and that other tasks can use meanwhile.
+    pub fn datagrams(&self) -> DatagramSender {
+        DatagramSender(self.open.as_ref().map(Arc::downgrade).unwrap_or_default())
     }
 
     /// Sends a capsule, reliably and in order.
@@ -108,11 +95,95 @@ impl CapsuleSender {
 
     /// Ends the sending direction.
     pub async fn finish(&mut self) -> Result<(), Error> {
+        self.open = None;
         self.tunnel.finish().await
     }
 
+    /// Ends both directions at once, such as with [`Code::CONNECT_ERROR`].
+    pub fn abort(self, code: Code) {
+        self.tunnel.abort(code);
+    }
+
     pub(crate) fn new(tunnel: TunnelSender) -> Self {
-        Self { tunnel }
+        let datagrams = Datagrams(tunnel.writer.exchange.clone());
+        let open = tunnel.has_datagrams.then(|| Arc::new(datagrams));
+        Self { tunnel, open }
+    }
+}
+
+/// Sends a tunnel's QUIC datagrams, for as long as its [`CapsuleSender`] is open.
+#[derive(Clone, Debug)]
+pub struct DatagramSender(Weak<Datagrams>);
+
+impl DatagramSender {
+    /// The largest payload that can be sent now, or `None` if none can: the peer takes only
+    /// capsules, or the tunnel has ended.
+    pub fn max_size(&self) -> Option<usize> {
+        self.0.upgrade()?.max_size()
+    }
+
+    /// Queues a datagram for each payload, up to the first that is refused. Those that do not leave
+    /// within `lifetime` are dropped, and so are the oldest if the transport's queue is full.
+    pub fn send_expiring<B: Buf>(
+        &self,
+        payloads: impl Iterator<Item = B> + Clone,
+        lifetime: Duration,
+    ) -> Result<(), Error> {
+        let open = self.0.upgrade().filter(|open| open.are_agreed());
+        let Some(Datagrams(exchange)) = open.as_deref() else {
+            let reason = "the tunnel takes no QUIC datagrams";
+            return Err(Error::new(ErrorKind::Unsupported, reason));
+        };
+        exchange.check()?;
+        let id = exchange.id / 4;
+        let framed_len = |payload: B| frame::varint_len(id) + payload.remaining();
+        let mut block = BytesMut::with_capacity(payloads.clone().map(framed_len).sum());
+        let datagrams = payloads.map(|payload| {
+            frame::put_varint(&mut block, id);
+            block.put(payload);
+            block.split().freeze()
+        });
+        let queued = exchange
+            .shared
+            .quic
+            .send_datagrams_expiring(datagrams, lifetime);
+        queued.map_err(|error| explain(exchange, error))
+    }
+}
+
+/// An exchange that may send datagrams.
+struct Datagrams(Arc<Exchange>);
+
+impl Datagrams {
+    fn are_agreed(&self) -> bool {
+        let shared = &self.0.shared;
+        shared.config.datagrams
+            && shared
+                .peer_settings
+                .get()
+                .is_some_and(|peer| peer.datagrams)
+    }
+
+    fn max_size(&self) -> Option<usize> {
+        let size = self.0.shared.quic.max_datagram_size();
+        size.filter(|_| self.are_agreed())?
+            .checked_sub(frame::varint_len(self.0.id / 4))
+    }
+}
+
+impl fmt::Debug for Datagrams {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Datagrams").field(&self.0.id).finish()
+    }
+}
+
+fn explain(exchange: &Exchange, error: SendDatagramError) -> Error {
+    match error {
+        SendDatagramError::ConnectionLost(error) => exchange.shared.lost(error),
+        SendDatagramError::TooLarge => {
+            Error::new(ErrorKind::TooLarge, "the datagram does not fit in a packet")
+        }
+        other => Error::with_source(ErrorKind::Unsupported, "the datagram cannot be sent", other),
     }
 }
 
@@ -152,6 +223,17 @@ impl CapsuleReceiver {
             }
         })
         .await
+    }
+
+    /// A QUIC datagram that has arrived already. After [`recv`](Self::recv), it gathers a batch.
+    pub fn try_recv_datagram(&mut self) -> Option<Bytes> {
+        Some(self.tunnel.datagrams.as_mut()?.try_recv().ok()?.0)
+    }
+
+    /// How many datagrams have been dropped because too many were waiting to be received.
+    pub fn datagrams_dropped(&self) -> u64 {
+        let exchange = &self.tunnel.reader.exchange;
+        exchange.datagrams_dropped.load(Ordering::Relaxed)
     }
 
     pub(crate) fn new(tunnel: TunnelReceiver) -> Self {

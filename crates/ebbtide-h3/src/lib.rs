@@ -34,11 +34,12 @@ mod server;
 mod settings;
 mod stream;
 mod tunnel;
+pub mod varint;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use body::Body;
-pub use capsule::{Capsule, CapsuleReceiver, CapsuleSender};
+pub use capsule::{Capsule, CapsuleReceiver, CapsuleSender, DatagramSender};
 pub use client::{Client, ClientConnection};
 pub use config::{Config, EarlyRequests};
 pub use connection::Stats;

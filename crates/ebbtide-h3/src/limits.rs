@@ -47,6 +47,9 @@ pub(crate) const CAPSULE: u64 = 64 * 1024 + 64;
 /// Datagrams waiting on one tunnel, so that a stalled reader leaves room for the others.
 pub(crate) const TUNNEL_DATAGRAMS: usize = 1024;
 
+/// Datagrams handed out at a time: more than the transport reads in a turn at Ethernet's size.
+pub(crate) const DATAGRAM_BATCH: usize = TUNNEL_DATAGRAMS / 2;
+
 /// Bytes of datagrams waiting on all the tunnels of a connection.
 pub(crate) const CONNECTION_DATAGRAM_BYTES: usize = 8 * 1024 * 1024;
 

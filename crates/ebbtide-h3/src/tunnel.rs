@@ -144,6 +144,15 @@ impl TunnelSender {
         self.writer.finish().await
     }
 
+    /// Waits until nothing more can be sent, and says why. This is cancel-safe.
+    pub async fn interrupted(&mut self) -> Error {
+        loop {
+            if let Err(error) = poll_fn(|cx| self.writer.poll_interrupted(cx)).await {
+                return error;
+            }
+        }
+    }
+
     /// Ends both directions at once, such as with [`Code::CONNECT_ERROR`].
     pub fn abort(self, code: Code) {
         self.writer.exchange.cancel(code);

@@ -111,6 +111,22 @@ impl Connection {
             .unwrap_or(Ok(()))
     }
 
+    /// The same for a batch, at the cost of one call. It stops at the first that is refused.
+    pub fn send_datagrams_expiring(
+        &self,
+        batch: impl IntoIterator<Item = Bytes>,
+        lifetime: Duration,
+    ) -> Result<(), SendDatagramError> {
+        let expiry = Some(after(lifetime));
+        // The caller's iterator must not run under the lock, in case it uses this connection.
+        let batch = Vec::from_iter(batch);
+        self.shared().update(|state| {
+            batch.into_iter().try_for_each(|data| {
+                queue_datagram(state, data, WhenFull::DropOldest, expiry).unwrap_or(Ok(()))
+            })
+        })
+    }
+
     /// Queues an unreliable datagram, waiting for room if need be.
     ///
     /// Cancel safe: the datagram is queued only if this returns.
@@ -129,6 +145,22 @@ impl Connection {
         self.shared()
             .wait_for(Topic::ReadDatagram, |state| state.proto.read_datagram())
             .await
+    }
+
+    /// Waits for a datagram, and appends those that have arrived to `batch`, up to `limit` of them.
+    ///
+    /// Cancel safe: no datagram is lost.
+    pub async fn read_datagrams(
+        &self,
+        batch: &mut Vec<Bytes>,
+        limit: usize,
+    ) -> Result<(), ConnectionError> {
+        let before = batch.len();
+        let read = |state: &mut ConnectionState| {
+            batch.extend(std::iter::from_fn(|| state.proto.read_datagram()).take(limit));
+            (batch.len() > before || limit == 0).then_some(())
+        };
+        self.shared().wait_for(Topic::ReadDatagram, read).await
     }
 
     /// The largest datagram that can be sent now, or `None` if the peer takes none. It follows the

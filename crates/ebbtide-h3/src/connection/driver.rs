@@ -23,6 +23,7 @@ use super::{
 use crate::{
     error::{Code, Violation},
     frame, limits, lock,
+    stream::Exchange,
 };
 
 const CLOSED_CRITICAL_STREAM: Violation = Violation::new(
@@ -187,18 +188,33 @@ async fn refuse_server_streams(shared: &Shared) {
 /// Hands each datagram to its request (RFC 9297 section 2.1).
 async fn receive_datagrams(shared: &Shared) {
     let budget = Arc::new(Semaphore::new(limits::CONNECTION_DATAGRAM_BYTES));
-    while let Ok(datagram) = shared.quic.read_datagram().await {
-        let Some((id, payload)) = split_datagram(datagram) else {
-            shared.fail(Violation::new(
-                Code::DATAGRAM_ERROR,
-                "datagram without a valid stream ID",
-            ));
-            return;
-        };
-        if let Some(exchange) = shared.exchange(id) {
-            exchange.on_datagram(payload, &budget);
+    let (quic, mut batch) = (&shared.quic, Vec::new());
+    while let Ok(()) = quic
+        .read_datagrams(&mut batch, limits::DATAGRAM_BATCH)
+        .await
+    {
+        let is_full = batch.len() == limits::DATAGRAM_BATCH;
+        let mut last: Option<Arc<Exchange>> = None;
+        for datagram in batch.drain(..) {
+            let Some((id, payload)) = split_datagram(datagram) else {
+                shared.fail(Violation::new(
+                    Code::DATAGRAM_ERROR,
+                    "datagram without a valid stream ID",
+                ));
+                return;
+            };
+            last = last
+                .filter(|last| last.id == id)
+                .or_else(|| shared.exchange(id));
+            if let Some(exchange) = &last {
+                exchange.on_datagram(payload, &budget);
+            }
         }
-        coop::consume_budget().await;
+        drop(last);
+        if is_full {
+            // The tunnels get to empty their queues first.
+            tokio::task::yield_now().await;
+        }
     }
 }
 

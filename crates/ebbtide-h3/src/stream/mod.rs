@@ -4,7 +4,10 @@ mod reader;
 mod writer;
 
 use std::{
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     task::{Context, Poll, Waker},
 };
 
@@ -33,6 +36,7 @@ pub(crate) struct Exchange {
     priority: Mutex<Option<Priority>>,
     /// Unset until the request is known; then `None` if it has no use for datagrams.
     datagrams: OnceLock<Option<mpsc::Sender<Datagram>>>,
+    pub(crate) datagrams_dropped: AtomicU64,
 }
 
 struct Half<T> {
@@ -59,6 +63,7 @@ pub(crate) fn open(
         failure: OnceLock::new(),
         priority: Mutex::new(None),
         datagrams: OnceLock::new(),
+        datagrams_dropped: AtomicU64::new(0),
     });
     if let Some(early) = shared.register(&exchange) {
         exchange.update_priority(|later| later.or(Some(early)));
@@ -123,8 +128,9 @@ impl Exchange {
         match self.datagrams.get() {
             Some(Some(queue)) => {
                 let cost = payload.len() + size_of::<Datagram>();
-                if let Ok(permit) = budget.clone().try_acquire_many_owned(cost as u32) {
-                    queue.try_send((payload, permit)).ok();
+                let permit = budget.clone().try_acquire_many_owned(cost as u32);
+                if !permit.is_ok_and(|permit| queue.try_send((payload, permit)).is_ok()) {
+                    self.datagrams_dropped.fetch_add(1, Ordering::Relaxed);
                 }
             }
             Some(None) => {

@@ -369,3 +369,31 @@ fn unread_tunnels_share_one_budget_and_reading_them_returns_it() {
         assert_eq!(far.1.recv().await.unwrap().unwrap().value, payload);
     });
 }
+
+#[tokio::test]
+async fn a_datagram_sender_sends_batches_until_its_tunnel_is_finished() {
+    let (client, mut calls) = proxy(Config::default()).await;
+    let (near, far) = open(&client, &mut calls, connect_udp()).await;
+    let ((mut sender, _near), (_far, mut receiver)) = (near.into_capsules(), far.into_capsules());
+    let (datagrams, for_ever) = (sender.datagrams(), std::time::Duration::MAX);
+    assert_eq!(datagrams.max_size(), sender.max_datagram_size());
+
+    // More than may wait.
+    let numbers: Vec<_> = (0..3000u16).map(u16::to_be_bytes).collect();
+    let batch = numbers.iter().map(|number| &number[..]);
+    datagrams.send_expiring(batch, for_ever).unwrap();
+    while receiver.datagrams_dropped() < 3000 - 1024 {
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+    }
+    let waiting: Vec<_> = std::iter::from_fn(|| receiver.try_recv_datagram()).collect();
+    assert!(
+        waiting
+            .iter()
+            .eq(numbers[..1024].iter().map(|number| &number[..]))
+    );
+
+    sender.finish().await.unwrap();
+    let late = datagrams.send_expiring([&b"late"[..]].into_iter(), for_ever);
+    assert_eq!(late.unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(datagrams.max_size(), None);
+}

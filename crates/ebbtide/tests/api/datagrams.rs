@@ -134,3 +134,21 @@ fn a_peer_can_refuse_datagrams() {
         assert_eq!(refused, Err(SendDatagramError::UnsupportedByPeer));
     });
 }
+
+#[test]
+fn a_batch_arrives_in_order_and_stops_at_a_datagram_that_is_refused() {
+    run_on_each_carrier(async || {
+        let pair = Setup::new().pair().await;
+        let batch = [1, 2, 3, 100 * KIB, 4].map(payload);
+        let refused = pair.client.send_datagrams_expiring(batch, Duration::MAX);
+        assert!(matches!(refused, Err(SendDatagramError::TooLarge)));
+        pair.client.send_datagram(payload(5)).unwrap();
+        let mut read = Vec::new();
+        while read.len() < 4 {
+            let before = read.len();
+            pair.server.read_datagrams(&mut read, 2).await.unwrap();
+            assert!((1..=2).contains(&(read.len() - before)));
+        }
+        assert_eq!(read, [1, 2, 3, 5].map(payload));
+    });
+}
