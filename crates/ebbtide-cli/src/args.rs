@@ -11,10 +11,13 @@ use ebbtide::scheduler::Policy;
 
 use crate::client::{PathSpec, Url};
 use crate::error::Error;
+use crate::forward::ForwardArgs;
 use crate::tls::Pin;
+use crate::tunnel::Target;
 use crate::units::{parse_seconds, parse_size};
+use crate::vpn::VpnArgs;
 
-/// Serve, fetch and upload files over QUIC or TCPLS, and measure goodput
+/// Move files, forward ports and run a VPN over QUIC or TCPLS, and measure goodput
 #[derive(Parser)]
 #[command(name = "ebbtide", version, propagate_version = true)]
 pub(crate) struct Cli {
@@ -34,6 +37,10 @@ pub(crate) enum Command {
     Put(PutArgs),
     /// Measure goodput; with no address, compare the transports on loopback
     Perf(PerfArgs),
+    /// Forward local TCP and UDP ports through a `serve` that allows their targets
+    Forward(ForwardArgs),
+    /// Run or join an IP tunnel on a TUN device
+    Vpn(VpnArgs),
     /// Make a self-signed certificate and its key, and print the pin
     Cert(CertArgs),
     /// Append a random token to a file that only its owner can read, and print it
@@ -48,7 +55,7 @@ pub(crate) enum Command {
     },
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub(crate) struct ServeArgs {
     /// The folder to serve; without one, no files are served
     #[arg(value_hint = ValueHint::DirPath)]
@@ -56,6 +63,9 @@ pub(crate) struct ServeArgs {
     /// Accept uploads (PUT); needs --token-file or --client-ca
     #[arg(long, requires = "dir")]
     pub(crate) upload: bool,
+    /// Let `forward` reach this target, by TCP and UDP; repeatable; needs --token-file or --client-ca
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(crate) allow: Vec<Target>,
     /// Accept 0-RTT requests; uploads still wait for the handshake
     #[arg(long)]
     pub(crate) early_data: bool,

@@ -82,6 +82,11 @@ pub(crate) fn note(line: impl Display) {
     }
 }
 
+/// A line that the user has asked for, which not even `-q` hides.
+pub(crate) fn answer(line: impl Display) {
+    say(line);
+}
+
 pub(crate) fn warn(line: impl Display) {
     note(format_args!("warning: {line}"));
 }

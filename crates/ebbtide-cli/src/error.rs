@@ -34,6 +34,7 @@ pub(crate) enum Kind {
     Changed,
     DiskFull,
     Io,
+    Device,
     Interrupted,
 }
 

@@ -140,6 +140,52 @@ pub(crate) const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a new upload waits for the one that it displaces to leave the disk.
 pub(crate) const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
+// Tunnels.
+
+/// How long the streams of a silent connection wait for it: enough to change networks.
+pub(crate) const TUNNEL_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a local connection waits for its tunnel: an outage's start, a redial and the target.
+pub(crate) const TUNNEL_PATIENCE: Duration = Duration::from_secs(30);
+/// Streams of one connection, and so the open connections of one forwarded port.
+pub(crate) const TUNNELS_PER_CONNECTION: u32 = 4096;
+/// Tunnels of one server, most of which hold a socket.
+pub(crate) const TUNNELS: usize = 16 * 1024;
+/// One read of a forwarded connection, which is all that waits outside flow control.
+pub(crate) const SPLICE_READ: usize = 64 * KIB;
+/// How long a datagram may wait to be sent, besides one round trip for the window to open.
+pub(crate) const QUEUE_DELAY: Duration = Duration::from_millis(50);
+/// Unsent datagrams of one connection: the largest burst of a TCP sender with Linux's defaults.
+pub(crate) const DATAGRAM_QUEUE_BYTES: usize = 4 * MIB;
+/// Unsent capsules of one tunnel: a few of the largest.
+pub(crate) const CAPSULE_QUEUE_BYTES: usize = 256 * KIB;
+/// Packets handled together: two offloaded segments' worth, which still fit in the CPU's cache.
+pub(crate) const PACKET_BATCH: usize = 96;
+/// The largest UDP payload (RFC 9298, section 5).
+pub(crate) const UDP_PAYLOAD: usize = 65_527;
+/// Senders that one forwarded UDP port tracks.
+pub(crate) const UDP_FLOWS: usize = 512;
+/// What one forwarded UDP port holds while tunnels open, and for how long: a long round trip.
+pub(crate) const UDP_QUEUE_BYTES: usize = MIB;
+pub(crate) const UDP_WAIT: Duration = Duration::from_secs(1);
+/// A silent sender keeps its tunnel as long as it would a NAT's mapping (RFC 4787, section 4.3).
+pub(crate) const UDP_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// The least time between two warnings with the same text.
+pub(crate) const REPEATED_WARNING: Duration = Duration::from_secs(10);
+/// Fits a datagram on Ethernet, over IPv6 too.
+pub(crate) const VPN_MTU: u16 = 1400;
+/// How long a small MTU must last before senders are told: the time to probe a new path.
+pub(crate) const VPN_MTU_SETTLING: Duration = Duration::from_secs(1);
+/// Addresses that one subnet remembers, and so its clients.
+pub(crate) const VPN_LEASES: usize = 4096;
+/// How long the address of a client that vanished is kept from others.
+pub(crate) const VPN_LEASE_HOLD: Duration = Duration::from_secs(600);
+/// Addresses in one capsule. A client has one of each IP version.
+pub(crate) const VPN_ADDRESSES: usize = 16;
+/// Ranges in one advertisement, and networks that a client takes from it.
+pub(crate) const VPN_RANGES: usize = 1024;
+/// ICMP errors about one peer's packets; Linux allows itself as many.
+pub(crate) const ICMP_PER_SECOND: u32 = 1000;
+
 // Measuring.
 
 /// The one buffer that `perf` sends over and over.

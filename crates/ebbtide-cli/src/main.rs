@@ -5,6 +5,7 @@ mod client;
 mod console;
 mod error;
 mod files;
+mod forward;
 mod limits;
 mod perf;
 mod protocol;
@@ -13,7 +14,9 @@ mod signals;
 mod tls;
 mod token;
 mod transport;
+mod tunnel;
 mod units;
+mod vpn;
 
 use std::process::ExitCode;
 
@@ -50,6 +53,8 @@ fn run(command: Command) -> Result<()> {
         Command::Get(args) => block_on(client::get::run(args)),
         Command::Put(args) => block_on(client::put::run(args)),
         Command::Perf(args) => block_on(perf::run(args)),
+        Command::Forward(args) => block_on(forward::run(args)),
+        Command::Vpn(args) => block_on(vpn::run(args)),
         Command::Cert(args) => tls::generate::run(&args),
         Command::Token { file } => token::run(&file),
         Command::Completions { shell } => completions(shell),

@@ -31,6 +31,11 @@ pub(crate) fn hangup() -> Result<Signal> {
     listen(SignalKind::hangup())
 }
 
+/// SIGUSR1, which asks how the tunnels are doing.
+pub(crate) fn inquiry() -> Result<Signal> {
+    listen(SignalKind::user_defined1())
+}
+
 /// Makes a write beyond `ulimit -f` fail with an error, where it would have killed the process.
 pub(crate) fn survive_file_size_limit() -> Result<()> {
     // tokio keeps a handler installed for the life of the process.

@@ -17,10 +17,7 @@ use crate::{console, limits};
 
 /// The `token` command.
 pub(crate) fn run(path: &Path) -> Result<()> {
-    let mut secret = [0; 32];
-    aws_lc_rs::rand::fill(&mut secret)
-        .map_err(|_| Error::new(Kind::Io, "the system gives no random numbers; try again"))?;
-    let token = hex::encode(secret);
+    let token = random()?;
     if path.is_file() {
         // A slip of the hand must not append to, say, a key.
         read(path)?;
@@ -31,6 +28,14 @@ pub(crate) fn run(path: &Path) -> Result<()> {
         &token,
         &json!({ "ok": true, "path": path.to_string_lossy(), "token": token }),
     )
+}
+
+/// A secret that fits in a header field.
+pub(crate) fn random() -> Result<String> {
+    let mut secret = [0; 32];
+    aws_lc_rs::rand::fill(&mut secret)
+        .map_err(|_| Error::new(Kind::Io, "the system gives no random numbers; try again"))?;
+    Ok(hex::encode(secret))
 }
 
 fn append(path: &Path, token: &str) -> io::Result<()> {

@@ -11,7 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ebbtide::{Carrier, ClientConfig, Connection, ConnectionError, Endpoint, VarInt, Version};
+use ebbtide::{
+    Carrier, ClientConfig, Connection, ConnectionError, Endpoint, TransportConfig, VarInt, Version,
+};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, timeout};
@@ -24,7 +26,7 @@ use super::{tcp, tcpls};
 use crate::args::{CipherChoice, ClientArgs, CommonArgs, TransportChoice};
 use crate::error::{Error, Kind, Result};
 use crate::token::Token;
-use crate::{console, limits, tls, transport};
+use crate::{console, limits, tls, transport, tunnel};
 
 /// How long the user is willing to wait. `None` is for ever.
 #[derive(Clone, Copy)]
@@ -52,6 +54,11 @@ impl Patience {
     fn idle_timeout(self) -> Duration {
         let third = self.stall.map_or(Duration::MAX, |stall| stall / 3);
         third.clamp(limits::MIN_IDLE_TIMEOUT, limits::CLIENT_IDLE_TIMEOUT)
+    }
+
+    /// Two keep-alives' time, after which a tunnel looks for another connection.
+    pub(super) fn silence(self) -> Duration {
+        self.idle_timeout() / 2
     }
 }
 
@@ -82,6 +89,24 @@ enum Winner {
 
 impl Dialer {
     pub(crate) fn new(client: &ClientArgs, common: &CommonArgs, alpn: &[u8]) -> Result<Self> {
+        Self::tuned(client, common, alpn, |_| {})
+    }
+
+    /// Tunnels need HTTP/3, so there is no last resort.
+    pub(super) fn for_tunnels(client: &ClientArgs, common: &CommonArgs) -> Result<Self> {
+        let dialer = Self::tuned(client, common, ebbtide_h3::ALPN, tunnel::tune)?;
+        Ok(Self {
+            tcp: None,
+            ..dialer
+        })
+    }
+
+    fn tuned(
+        client: &ClientArgs,
+        common: &CommonArgs,
+        alpn: &[u8],
+        tune: fn(&mut TransportConfig),
+    ) -> Result<Self> {
         if client.insecure && common.token_file.is_some() {
             return Err(Error::usage(
                 "--insecure would give the token to whoever answers; use --pin or --cacert instead",
@@ -97,6 +122,7 @@ impl Dialer {
             .max_idle_timeout(Some(idle))
             .keep_alive_interval(Some(idle / 4));
         settings.handshake_timeout(Some(patience.handshake_timeout()));
+        tune(&mut settings);
 
         let mut config = ClientConfig::new(Arc::new(tls.clone())).map_err(transport::refused)?;
         config.alpn(&[alpn]).transport_config(Arc::new(settings));
@@ -377,7 +403,7 @@ impl Dialer {
 }
 
 /// The server's addresses, with the families taking turns (RFC 8305, section 4).
-pub(super) async fn resolve(server: &Origin) -> Result<Vec<SocketAddr>> {
+pub(crate) async fn resolve(server: &Origin) -> Result<Vec<SocketAddr>> {
     let found = tokio::net::lookup_host((server.host.as_str(), server.port))
         .await
         .map_err(|error| {

@@ -6,6 +6,7 @@ mod download;
 pub(crate) mod fault;
 pub(crate) mod get;
 mod link;
+pub(crate) mod opener;
 mod paths;
 pub(crate) mod progress;
 pub(crate) mod put;
@@ -14,8 +15,10 @@ pub(crate) mod report;
 mod session;
 mod tcp;
 mod tcpls;
+mod uplink;
 mod upload;
 mod url;
 
 pub(crate) use self::paths::PathSpec;
+pub(crate) use self::uplink::Uplink;
 pub(crate) use self::url::{Origin, Url};

@@ -85,6 +85,10 @@ impl fmt::Display for PathSpec {
 }
 
 impl PathSpec {
+    pub(super) fn remote(&self) -> Option<SocketAddr> {
+        self.remote
+    }
+
     fn interface(&self) -> Option<String> {
         match &self.local {
             Local::Interface(name) => Some(name.clone()),

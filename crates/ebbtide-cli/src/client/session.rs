@@ -24,7 +24,7 @@ use crate::files::folder;
 use crate::protocol::{Body, Entry, LISTING_VERSION, Listing};
 use crate::{console, limits};
 
-const USER_AGENT: &str = concat!("ebbtide/", env!("CARGO_PKG_VERSION"));
+pub(super) const USER_AGENT: &str = concat!("ebbtide/", env!("CARGO_PKG_VERSION"));
 
 pub(super) struct Session {
     pub(super) progress: Arc<Progress>,
@@ -331,7 +331,7 @@ impl Session {
     }
 }
 
-fn backoff(failures: u32) -> Duration {
+pub(super) fn backoff(failures: u32) -> Duration {
     limits::MIN_BACKOFF
         .saturating_mul(2u32.saturating_pow(failures - 1))
         .min(limits::MAX_BACKOFF)

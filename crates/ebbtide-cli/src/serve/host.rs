@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::path::Path;
 use std::sync::Arc;
 
-use ebbtide::{Endpoint, EndpointConfig, ServerConfig, VarInt};
+use ebbtide::{Endpoint, EndpointConfig, ServerConfig, TransportConfig, VarInt};
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
@@ -37,6 +37,15 @@ impl Host {
         common: &CommonArgs,
         configure: impl FnOnce(&mut ServerConfig),
     ) -> Result<Self> {
+        Self::start_tuned(server, common, |_| {}, configure)
+    }
+
+    pub(super) fn start_tuned(
+        server: &ServerArgs,
+        common: &CommonArgs,
+        tune: impl FnOnce(&mut TransportConfig),
+        configure: impl FnOnce(&mut ServerConfig),
+    ) -> Result<Self> {
         let wanted = if server.listen.is_empty() {
             &[DEFAULT_ADDRESS][..]
         } else {
@@ -59,7 +68,7 @@ impl Host {
             server.client_ca.as_deref(),
             common.cipher,
         )?;
-        let mut config = quic_config(tls.clone(), common)?;
+        let mut config = tuned_config(tls.clone(), common, tune)?;
         configure(&mut config);
 
         let (mut sockets, mut listeners, mut addresses) = (Vec::new(), Vec::new(), Vec::new());
@@ -143,8 +152,17 @@ impl Host {
 }
 
 pub(crate) fn quic_config(tls: rustls::ServerConfig, common: &CommonArgs) -> Result<ServerConfig> {
+    tuned_config(tls, common, |_| {})
+}
+
+fn tuned_config(
+    tls: rustls::ServerConfig,
+    common: &CommonArgs,
+    tune: impl FnOnce(&mut TransportConfig),
+) -> Result<ServerConfig> {
     let mut transport = transport::config(common)?;
     transport.max_concurrent_bidi_streams(limits::REQUESTS_PER_CONNECTION);
+    tune(&mut transport);
     let mut config = ServerConfig::new(Arc::new(tls)).map_err(transport::refused)?;
     config.transport_config(Arc::new(transport));
     Ok(config)

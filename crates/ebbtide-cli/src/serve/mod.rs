@@ -10,20 +10,23 @@ mod reload;
 mod secrets;
 mod site;
 mod tcp;
+mod tunnels;
 mod upload;
 
 use std::sync::Arc;
 
+use ebbtide::TransportConfig;
 use futures_util::future::join_all;
 use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
 
 use self::host::Host;
 use self::secrets::Secrets;
 use self::site::{Service, Site};
+pub(crate) use self::tunnels::Tunnels;
 use crate::args::ServeArgs;
 use crate::error::{Error, Result};
 use crate::signals::Stop;
+use crate::tunnel::{self, Status, Target};
 use crate::{console, files, limits};
 
 pub(crate) async fn run(args: ServeArgs) -> Result<()> {
@@ -32,10 +35,28 @@ pub(crate) async fn run(args: ServeArgs) -> Result<()> {
             "--upload would let anyone write here; add --token-file (see `ebbtide token`) or --client-ca",
         ));
     }
+    if !args.allow.is_empty() && !host::needs_credentials(&args.server, &args.common) {
+        return Err(Error::usage(
+            "--allow would let anyone reach its targets; add --token-file (see `ebbtide token`) or --client-ca",
+        ));
+    }
+    let tunnels = Tunnels::new(args.allow.clone(), None, Status::listen()?);
+    host_site(args, tunnels).await
+}
+
+/// Serves until a signal says to stop.
+pub(crate) async fn host_site(args: ServeArgs, tunnels: Tunnels) -> Result<()> {
     files::raise_open_limit();
     let root = args.dir.as_deref().map(files::folder::open).transpose()?;
     let mut stop = Stop::listen()?;
-    let mut host = Host::start(&args.server, &args.common, |config| {
+    let (has_tunnels, has_vpn) = (tunnels.are_offered(), tunnels.hub.is_some());
+    let (draining, status) = (tunnels.draining.clone(), tunnels.status.clone());
+    let tune = |transport: &mut TransportConfig| {
+        if has_tunnels {
+            tunnel::tune(transport.max_concurrent_bidi_streams(limits::TUNNELS_PER_CONNECTION));
+        }
+    };
+    let mut host = Host::start_tuned(&args.server, &args.common, tune, |config| {
         config.alpn(&[ebbtide_h3::ALPN]).early_data(args.early_data);
     })?;
     let secrets = Secrets::new(&args.server, &args.common);
@@ -44,6 +65,7 @@ pub(crate) async fn run(args: ServeArgs) -> Result<()> {
         secrets,
         host.credentials.clone(),
         args.upload,
+        tunnels,
     )));
     let listeners = std::mem::take(&mut host.listeners)
         .into_iter()
@@ -53,10 +75,18 @@ pub(crate) async fn run(args: ServeArgs) -> Result<()> {
                 .map_err(|error| Error::io("cannot listen on TCP", &error))
         });
     let listeners = listeners.collect::<Result<Vec<_>>>()?;
-    host.announce(|address| format!("get -r https://{address}/"))?;
+    host.announce(|address| match (&args.dir, args.allow.first()) {
+        _ if has_vpn => format!("vpn https://{address}"),
+        (None, Some(target)) => format!(
+            "forward https://{address} -L {}:{target}",
+            local_port(target)
+        ),
+        _ => format!("get -r https://{address}/"),
+    })?;
 
-    let http3 = ebbtide_h3::Server::default();
-    let draining = CancellationToken::new();
+    let mut settings = ebbtide_h3::Config::default();
+    settings.extended_connect(has_tunnels);
+    let http3 = ebbtide_h3::Server::new(settings);
     let tcp = tcp::Server::new(
         host.tls.clone(),
         host.endpoint.clone(),
@@ -84,5 +114,14 @@ pub(crate) async fn run(args: ServeArgs) -> Result<()> {
         () = giving_up => {}
     }
     host.close(ebbtide_h3::Code::NO_ERROR.into()).await;
+    status.report_drops();
     Ok(())
+}
+
+/// A port to suggest that recalls the target's, and that needs no privileges.
+fn local_port(target: &Target) -> u16 {
+    match target.0.port {
+        port @ ..1024 => 8000 + port,
+        port => port,
+    }
 }

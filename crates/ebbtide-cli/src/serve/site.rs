@@ -18,6 +18,7 @@ use super::download::{self, Digests};
 use super::listing::Listings;
 use super::reload::Credentials;
 use super::secrets::Secrets;
+use super::tunnels::Tunnels;
 use super::upload::{self, Uploads};
 use crate::files::folder;
 use crate::protocol::{self, Body, BoxError, field};
@@ -32,6 +33,7 @@ pub(super) struct Site {
     pub(super) digests: Digests,
     pub(super) listings: Listings,
     pub(super) uploads: Option<Uploads>,
+    tunnels: Tunnels,
 }
 
 impl Site {
@@ -40,6 +42,7 @@ impl Site {
         secrets: Secrets,
         credentials: Arc<Credentials>,
         uploads: bool,
+        tunnels: Tunnels,
     ) -> Self {
         let uploads = uploads.then(Uploads::default);
         Self {
@@ -49,6 +52,7 @@ impl Site {
             digests: Digests::default(),
             listings: Listings::default(),
             uploads,
+            tunnels,
         }
     }
 
@@ -69,8 +73,11 @@ impl Site {
                 .map(|peer| peer.remote_address());
             let peer = peer.or(head.extensions.get::<SocketAddr>().copied());
             let peer = peer.map(|peer| peer.to_string()).unwrap_or_default();
-            let (method, path, status) =
-                (&head.method, head.uri.path(), response.status().as_u16());
+            let path = match (head.uri.path(), head.uri.authority()) {
+                ("", Some(target)) => target.as_str(),
+                (path, _) => path,
+            };
+            let (method, status) = (&head.method, response.status().as_u16());
             console::detail(format_args!(
                 "{peer} {method} {path} {:?} {status}",
                 head.version
@@ -85,6 +92,9 @@ impl Site {
                 StatusCode::UNAUTHORIZED,
                 "this server needs a valid token",
             ));
+        }
+        if let Some(response) = self.tunnels.answer(head, &self.credentials).await {
+            return Ok(response);
         }
         let place = || {
             Place::new(
@@ -117,8 +127,7 @@ impl Site {
     }
 
     pub(super) fn admits(&self, headers: &HeaderMap) -> bool {
-        let token = field(headers, &header::AUTHORIZATION).and_then(token::from_authorization);
-        self.credentials.admits(token.as_deref())
+        self.credentials.admits(token_in(headers).as_deref())
     }
 
     fn explain(&self, refusal: Refusal) -> Response {
@@ -145,6 +154,12 @@ impl Site {
         }
         response
     }
+}
+
+/// Clients that take this server for a proxy use the second field.
+pub(super) fn token_in(headers: &HeaderMap) -> Option<Vec<u8>> {
+    let given = field(headers, &header::AUTHORIZATION);
+    token::from_authorization(given.or_else(|| field(headers, &header::PROXY_AUTHORIZATION))?)
 }
 
 #[derive(Clone)]

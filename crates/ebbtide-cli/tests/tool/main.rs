@@ -6,6 +6,7 @@ mod command_line;
 mod confinement;
 mod crashes;
 mod download;
+mod forward;
 mod http;
 mod paths;
 mod perf;

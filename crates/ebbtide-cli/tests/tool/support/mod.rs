@@ -148,11 +148,7 @@ impl Home {
 
     pub(crate) fn server(&self, command: &mut Command) -> Server {
         let mut process = self.spawn(command.args(["--listen", "127.0.0.1:0", "--json"]));
-        let hello: Value = wait_for("the server to start", || {
-            assert!(!process.has_ended(), "{}", process.stderr());
-            serde_json::from_slice(&fs::read(&process.stdout).unwrap()).ok()
-        });
-        assert_eq!(hello["ok"], true, "{hello}");
+        let hello = process.await_json();
         let listen = hello["listen"].as_array().unwrap().last().unwrap();
         let address = listen.as_str().unwrap().parse().unwrap();
         Server {
@@ -181,6 +177,16 @@ impl Process {
 
     pub(crate) fn stderr(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into()
+    }
+
+    /// The object by which a command that goes on running says that it is ready.
+    pub(crate) fn await_json(&mut self) -> Value {
+        let hello: Value = wait_for("the tool to be ready", || {
+            assert!(!self.has_ended(), "{}", self.stderr());
+            serde_json::from_slice(&fs::read(&self.stdout).unwrap()).ok()
+        });
+        assert_eq!(hello["ok"], true, "{hello}");
+        hello
     }
 
     pub(crate) fn await_message(&self, text: &str) {

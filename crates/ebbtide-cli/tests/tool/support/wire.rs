@@ -86,6 +86,11 @@ impl Client {
         }
     }
 
+    /// Reaches the same server at another address.
+    pub(crate) fn through(self, address: SocketAddr) -> Self {
+        Self { address, ..self }
+    }
+
     pub(crate) fn with_token(self, home: &Home, file: &str) -> Self {
         Self {
             fields: format!("Authorization: Bearer {}\r\n", home.text(file).trim()),
