@@ -42,6 +42,8 @@ pub(crate) struct Driver {
     agenda: Vec<Arc<ConnectionShared>>,
     spare: Vec<Arc<ConnectionShared>>,
     timers: BTreeSet<(Instant, ConnectionHandle)>,
+    /// When the PSP master keys rotate, with or without connections.
+    rotation: Option<Instant>,
     sleep: Pin<Box<Sleep>>,
     wakers: Vec<Waker>,
     postponed: VecDeque<Waker>,
@@ -73,6 +75,7 @@ impl Driver {
             agenda: Vec::new(),
             spare: Vec::new(),
             timers: BTreeSet::new(),
+            rotation: None,
             sleep: Box::pin(tokio::time::sleep_until(tokio::time::Instant::now())),
             wakers: Vec::new(),
             postponed: VecDeque::new(),
@@ -103,7 +106,8 @@ impl Driver {
         for port in ports.iter() {
             self.receive(cx, port);
         }
-        self.run_timers(now());
+        let now = now();
+        self.run_timers(now);
         for batch in std::mem::take(&mut self.stalled) {
             if ports.iter().any(|port| Arc::ptr_eq(port, &batch.port)) {
                 self.send(cx, batch);
@@ -114,7 +118,7 @@ impl Driver {
             self.drive(cx, connection);
         }
         self.spare = agenda;
-        if self.send_replies(cx) {
+        if self.tend_endpoint(cx, now) {
             return Poll::Ready(Turn::Finished);
         }
 
@@ -211,7 +215,8 @@ impl Driver {
 
     /// Ready if a timer is already due.
     fn arm_timer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(&(at, _)) = self.timers.first() else {
+        let first = self.timers.first().map(|(at, _)| *at);
+        let Some(at) = first.into_iter().chain(self.rotation).min() else {
             return Poll::Pending;
         };
         // Waking early is harmless, and cheaper than moving the timer.
@@ -389,9 +394,10 @@ impl Driver {
         }
     }
 
-    /// Sends what needs no connection. Returns whether the endpoint has no further use.
-    fn send_replies(&mut self, cx: &mut Context<'_>) -> bool {
+    /// Does what needs no connection. Returns whether the endpoint has no further use.
+    fn tend_endpoint(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
         let mut endpoint = lock(&self.shared.state);
+        self.rotation = endpoint.proto.advance_psp(now);
         while let Some(reply) = endpoint.replies.pop_front() {
             let Some(port) = find_port(&endpoint.ports, reply.addresses) else {
                 continue;

@@ -304,7 +304,7 @@ impl Endpoint {
     }
 }
 
-fn stopped() -> io::Error {
+pub(crate) fn stopped() -> io::Error {
     io::Error::other("the endpoint's runtime has shut down")
 }
 

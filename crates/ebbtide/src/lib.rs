@@ -41,6 +41,7 @@ mod endpoint;
 mod error;
 mod migration;
 mod path;
+pub mod psp;
 mod recv_stream;
 mod send_stream;
 mod shared;
@@ -52,7 +53,7 @@ pub use ebbtide_proto::{
     ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,
     ExportError, HandshakeInfo, PathClosure, PathHealth, PathId, PathStats, PathStatus,
     ServerConfig, Side, StreamId, TcpFailure, Timeout, TransportConfig, TransportError,
-    TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, psp, rustls, scheduler,
+    TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, rustls, scheduler,
 };
 
 pub use self::connecting::{Connecting, Incoming, RetryError};

@@ -146,7 +146,7 @@ impl Endpoint {
         let name = ServerName::try_from(server_name)
             .map_err(|_| ConnectError::InvalidServerName(server_name.into()))?;
         let (handle, mut setup) = self.register(now, addresses);
-        setup.psp = self.start_psp(&config.transport, Side::Client, addresses.local);
+        setup.psp = self.start_psp(&config.transport, Side::Client, addresses);
         let connection = Connection::client(setup, config, name.to_owned());
         Ok((handle, connection.inspect_err(|_| self.remove(handle))?))
     }
@@ -388,7 +388,7 @@ impl Endpoint {
             config,
         } = incoming;
         let (handle, mut setup) = self.register(now, addresses);
-        setup.psp = self.start_psp(&config.transport, Side::Server, addresses.local);
+        setup.psp = self.start_psp(&config.transport, Side::Server, addresses);
         self.add_id(handle, header.destination);
         let preferred_address = (config.preferred_v4.is_some() || config.preferred_v6.is_some())
             .then(|| {

@@ -12,6 +12,7 @@ mod handshake;
 mod migration;
 mod multipath;
 mod openssl;
+mod psp;
 mod runtime;
 mod sockets;
 mod streams;

@@ -12,7 +12,7 @@ use crate::psp::header::IV_AT;
 use crate::psp::{Counters, Device, Header, MasterKeys, Reason, Spi};
 use crate::quic::connection::Connection;
 use crate::quic::psp::Psp;
-use crate::{ConnectionId, Datagrams, Side, TransportConfig};
+use crate::{Addresses, ConnectionId, Datagrams, Side, TransportConfig};
 
 /// What an endpoint has once it, or any of its connections, uses PSP.
 #[derive(Debug)]
@@ -83,17 +83,17 @@ impl Endpoint {
         })
     }
 
-    /// The state for a new connection at `local`, if it is to offer PSP.
+    /// The state for a new connection, if it is to offer PSP.
     pub(super) fn start_psp(
         &mut self,
         config: &TransportConfig,
         side: Side,
-        local: SocketAddr,
+        route: Addresses,
     ) -> Option<Box<Psp>> {
         let config = config.psp?;
         let mut addresses = self.psp_addresses().iter();
         let port = addresses
-            .find(|ours| shares_host(ours, local))
+            .find(|ours| can_serve(ours, route))
             .map(SocketAddr::port);
         (side == Side::Client || port.is_some())
             .then(|| Psp::new(config, self.router().device.clone(), side, port))
@@ -104,8 +104,9 @@ impl Endpoint {
         let Some(router) = &self.psp else {
             return false;
         };
-        let (local, remote) = (datagrams.addresses.local, datagrams.addresses.remote);
-        let is_ours = |ours: &SocketAddr| ours.port() == local.port() && shares_host(ours, local);
+        let Addresses { local, remote } = datagrams.addresses;
+        let is_ours =
+            |ours: &SocketAddr| ours.port() == local.port() && can_serve(ours, datagrams.addresses);
         // A server could name as its PSP port one that another connection uses for ordinary QUIC.
         let is_ordinary = || id.is_some_and(|id| self.ids.contains_key(&id));
         router.addresses.iter().any(is_ours)
@@ -196,7 +197,8 @@ impl Router {
     }
 }
 
-/// Whether a socket bound to `ours` can use the IP address of `local`. `[::]` may be dual-stack.
-fn shares_host(ours: &SocketAddr, local: SocketAddr) -> bool {
-    ours.ip() == local.ip() || (ours.ip().is_unspecified() && (ours.is_ipv6() || local.is_ipv4()))
+/// Whether a socket bound to `ours` can talk between the hosts of `route`. `[::]` may be dual-stack.
+fn can_serve(ours: &SocketAddr, route: Addresses) -> bool {
+    let is_wildcard = ours.ip().is_unspecified();
+    ours.ip() == route.local.ip() || (is_wildcard && (ours.is_ipv6() || route.remote.is_ipv4()))
 }
