@@ -30,6 +30,7 @@ pub mod scheduler;
 mod stats;
 mod stream;
 pub mod tcpls;
+pub mod tls;
 mod version;
 mod wire;
 

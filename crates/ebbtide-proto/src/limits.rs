@@ -16,6 +16,16 @@ pub(crate) const MAX_BATCH_PACKETS: usize = 64;
 /// An unvalidated address gets at most this multiple of what it sent (RFC 9000 §8.1).
 pub(crate) const AMPLIFICATION_FACTOR: u64 = 3;
 
+/// The longest first flight that a client pads to: an initial window (RFC 9002 §7.2).
+pub(crate) const PADDED_FLIGHT_BYTES: u16 = 10 * BASE_MTU;
+/// The body of a TLS handshake message, and so a certificate chain: the most that rustls takes.
+pub(crate) const TLS_MESSAGE_BYTES: usize = 0xffff;
+/// A shorter chain is not worth compressing: with the rest of its flight, it is within the
+/// amplification limit of one datagram.
+pub(crate) const MIN_COMPRESSED_CHAIN: usize = 2000;
+/// The largest window in which a compressed chain is decoded. Its 256 KiB exceed any chain.
+pub(crate) const BROTLI_WINDOW_BITS: u8 = 18;
+
 /// Unread CRYPTO bytes in Initial packets, which anyone can forge. The largest post-quantum
 /// hellos take about half of this.
 pub(crate) const INITIAL_CRYPTO_BUFFER: u64 = 32 << 10;

@@ -25,9 +25,14 @@ impl Identity {
     /// A new identity, whose certificate is about `padding` bytes longer than it need be.
     pub fn new(algorithm: &'static rcgen::SignatureAlgorithm, padding: usize) -> Self {
         let key = rcgen::KeyPair::generate_for(algorithm).expect("a supported algorithm");
-        let filler = (0..padding / 32).map(|index| format!("{index:022}.example"));
-        let names: Vec<_> = filler.chain(["localhost".into()]).collect();
-        let mut params = rcgen::CertificateParams::new(names).expect("valid names");
+        let mut params = rcgen::CertificateParams::new(["localhost".into()]).expect("a valid name");
+        if padding > 0 {
+            // Noise, since anything else would be compressed, under the arc for examples.
+            let mut filler = vec![0; padding];
+            fastrand::Rng::with_seed(0).fill(&mut filler);
+            let extension = rcgen::CustomExtension::from_oid_content(&[2, 999], filler);
+            params.custom_extensions.push(extension);
+        }
         params.serial_number = Some(1.into());
         let certificate = params.self_signed(&key).expect("a valid certificate");
         Self {

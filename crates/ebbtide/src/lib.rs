@@ -53,7 +53,7 @@ pub use ebbtide_proto::{
     ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,
     ExportError, HandshakeInfo, PathClosure, PathHealth, PathId, PathStats, PathStatus,
     ServerConfig, Side, StreamId, TcpFailure, Timeout, TransportConfig, TransportError,
-    TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, rustls, scheduler,
+    TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, rustls, scheduler, tls,
 };
 
 pub use self::connecting::{Connecting, Incoming, RetryError};

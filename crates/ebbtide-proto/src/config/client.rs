@@ -3,8 +3,11 @@ use std::sync::Arc;
 use rustls::pki_types::ServerName;
 use rustls::{RootCertStore, quic};
 
-use super::{ConfigError, TransportConfig, provider};
+use super::{ConfigError, TransportConfig};
+use crate::crypto::compression;
+use crate::crypto::provider::{CommonKeyShares, provider};
 use crate::crypto::resumption::SessionCache;
+use crate::limits::PADDED_FLIGHT_BYTES;
 use crate::{Carrier, Version};
 
 /// Settings for outgoing connections.
@@ -18,12 +21,15 @@ pub struct ClientConfig {
     pub(crate) sessions: Arc<SessionCache>,
     pub(crate) resumption: bool,
     pub(crate) carrier: Carrier,
+    pub(crate) first_flight: u16,
 }
 
 impl ClientConfig {
     /// Uses a rustls configuration of your own, apart from its session store. It must allow
     /// TLS 1.3 and list `TLS13_AES_128_GCM_SHA256`.
-    pub fn new(tls: Arc<rustls::ClientConfig>) -> Result<Self, ConfigError> {
+    pub fn new(mut tls: Arc<rustls::ClientConfig>) -> Result<Self, ConfigError> {
+        let own = Arc::make_mut(&mut tls);
+        compression::tune(&mut own.cert_compressors, &mut own.cert_decompressors);
         // rustls has no way to check a configuration but to use it.
         let mut trial = (*tls).clone();
         trial.resumption = rustls::client::Resumption::disabled();
@@ -36,29 +42,28 @@ impl ClientConfig {
             sessions: Arc::default(),
             resumption: true,
             carrier: Carrier::Quic,
+            first_flight: 0,
         })
     }
 
     /// Trusts the given roots.
     pub fn with_root_certificates(roots: Arc<RootCertStore>) -> Result<Self, ConfigError> {
-        Self::new(
-            builder()?
-                .with_root_certificates(roots)
-                .with_no_client_auth()
-                .into(),
-        )
+        Self::anonymous(builder()?.with_root_certificates(roots))
     }
 
     /// Trusts what the operating system trusts.
     #[cfg(feature = "platform-verifier")]
     pub fn with_platform_verifier() -> Result<Self, ConfigError> {
         use rustls_platform_verifier::BuilderVerifierExt;
-        Self::new(
-            builder()?
-                .with_platform_verifier()?
-                .with_no_client_auth()
-                .into(),
-        )
+        Self::anonymous(builder()?.with_platform_verifier()?)
+    }
+
+    fn anonymous(
+        builder: rustls::ConfigBuilder<rustls::ClientConfig, rustls::client::WantsClientCert>,
+    ) -> Result<Self, ConfigError> {
+        let mut tls = builder.with_no_client_auth();
+        tls.kx_selector = &CommonKeyShares;
+        Self::new(tls.into())
     }
 
     /// The application protocols to offer, most preferred first.
@@ -77,6 +82,17 @@ impl ClientConfig {
     /// Whether to use tickets and address tokens from earlier connections. On by default.
     pub fn resumption(&mut self, enabled: bool) -> &mut Self {
         self.resumption = enabled;
+        self
+    }
+
+    /// Pads QUIC's first flight to this many bytes, up to 12,000, in whole datagrams of 1200. Off
+    /// by default.
+    ///
+    /// A server may answer an unproven address with only three times what it received, and must wait
+    /// a round trip to send the rest. 4800 makes room for an ML-DSA-65 certificate. A client that
+    /// holds an address token from an earlier connection needs no padding, and sends none.
+    pub fn pad_first_flight(&mut self, bytes: u16) -> &mut Self {
+        self.first_flight = bytes.min(PADDED_FLIGHT_BYTES);
         self
     }
 

@@ -3,9 +3,13 @@ use std::sync::Arc;
 
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::quic;
+use rustls::server::WebPkiClientVerifier;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use super::{ConfigError, TransportConfig, provider};
+use super::{ConfigError, TransportConfig};
 use crate::Version;
+use crate::crypto::compression;
+use crate::crypto::provider::{check_chain_size, provider, server_config};
 
 /// Settings for incoming connections.
 #[derive(Debug, Clone)]
@@ -22,8 +26,10 @@ pub struct ServerConfig {
 
 impl ServerConfig {
     /// Uses a rustls configuration of your own. It must allow TLS 1.3 and list
-    /// `TLS13_AES_128_GCM_SHA256`.
-    pub fn new(tls: Arc<rustls::ServerConfig>) -> Result<Self, ConfigError> {
+    /// `TLS13_AES_128_GCM_SHA256`. [`tls::server_config`](crate::tls::server_config) makes a good one.
+    pub fn new(mut tls: Arc<rustls::ServerConfig>) -> Result<Self, ConfigError> {
+        let own = Arc::make_mut(&mut tls);
+        compression::tune(&mut own.cert_compressors, &mut own.cert_decompressors);
         // rustls has no way to check a configuration but to use it.
         quic::ServerConnection::new(tls.clone(), quic::Version::V1, Vec::new())?;
         Ok(Self {
@@ -43,17 +49,11 @@ impl ServerConfig {
         chain: Vec<CertificateDer<'static>>,
         key: PrivateKeyDer<'static>,
     ) -> Result<Self, ConfigError> {
-        // rustls ranks P-384 above X25519 whatever key share a client sent, which would cost every
-        // client without ML-KEM a round trip, and its 0-RTT.
-        let mut provider = provider();
-        provider
-            .kx_groups
-            .retain(|group| group.name() != rustls::NamedGroup::secp384r1);
-        let tls = rustls::ServerConfig::builder_with_provider(provider.into())
-            .with_protocol_versions(&[&rustls::version::TLS13])?
-            .with_no_client_auth()
-            .with_single_cert(chain, key)?;
-        Self::new(tls.into())
+        check_chain_size(&chain)?;
+        let provider = provider();
+        let key = SingleCertAndKey::from(CertifiedKey::from_der(chain, key, &provider)?);
+        let clients = WebPkiClientVerifier::no_client_auth();
+        Self::new(server_config(provider, clients, Arc::new(key))?.into())
     }
 
     /// The application protocols to accept, most preferred first.

@@ -3,7 +3,11 @@
 use std::fmt;
 
 use aws_lc_rs::aead as aws;
+use rustls::SupportedCipherSuite;
+use rustls::crypto::aws_lc_rs::cipher_suite;
 
+#[cfg(feature = "insecure-null-cipher")]
+use super::insecure::{InsecureCipher, Plain};
 use crate::PathId;
 use crate::wire::header::TAG_LEN;
 
@@ -21,11 +25,55 @@ pub enum Cipher {
     Aes256,
     /// ChaCha20-Poly1305.
     ChaCha20,
+    /// One that gives up protection, for measurement.
+    #[cfg(feature = "insecure-null-cipher")]
+    Insecure(InsecureCipher),
 }
 
 impl Cipher {
+    /// All that this build has.
+    pub const ALL: &[Self] = &[
+        Self::Aes128,
+        Self::Aes256,
+        Self::ChaCha20,
+        #[cfg(feature = "insecure-null-cipher")]
+        Self::Insecure(InsecureCipher::Null),
+        #[cfg(feature = "insecure-null-cipher")]
+        Self::Insecure(InsecureCipher::NullAesHeaders),
+        #[cfg(feature = "insecure-null-cipher")]
+        Self::Insecure(InsecureCipher::NullChaCha20Headers),
+        #[cfg(feature = "insecure-null-cipher")]
+        Self::Insecure(InsecureCipher::NoEncryption),
+        #[cfg(feature = "insecure-null-cipher")]
+        Self::Insecure(InsecureCipher::Aes128BareHeaders),
+        #[cfg(feature = "insecure-null-cipher")]
+        Self::Insecure(InsecureCipher::Aes256BareHeaders),
+        #[cfg(feature = "insecure-null-cipher")]
+        Self::Insecure(InsecureCipher::ChaCha20BareHeaders),
+    ];
+
+    /// What to list in a provider's `cipher_suites`.
+    pub fn suite(self) -> SupportedCipherSuite {
+        match self {
+            Self::Aes128 => cipher_suite::TLS13_AES_128_GCM_SHA256,
+            Self::Aes256 => cipher_suite::TLS13_AES_256_GCM_SHA384,
+            Self::ChaCha20 => cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
+            #[cfg(feature = "insecure-null-cipher")]
+            Self::Insecure(cipher) => cipher.suite(),
+        }
+    }
+
+    /// The standard cipher with the same hash and key length.
+    pub(super) fn model(self) -> Self {
+        #[cfg(feature = "insecure-null-cipher")]
+        if let Self::Insecure(cipher) = self {
+            return cipher.model();
+        }
+        self
+    }
+
     pub(crate) fn key_len(self) -> usize {
-        if self == Self::Aes128 { 16 } else { 32 }
+        if self.model() == Self::Aes128 { 16 } else { 32 }
     }
 
     /// The packets that one key may protect (RFC 9001 §6.6).
@@ -53,6 +101,8 @@ impl fmt::Display for Cipher {
             Self::Aes128 => "aes128",
             Self::Aes256 => "aes256",
             Self::ChaCha20 => "chacha20",
+            #[cfg(feature = "insecure-null-cipher")]
+            Self::Insecure(cipher) => cipher.name(),
         })
     }
 }
@@ -125,6 +175,8 @@ pub(crate) struct PacketKey {
 enum Aead {
     AwsLc(aws::LessSafeKey),
     Ring(Box<ring::aead::LessSafeKey>),
+    #[cfg(feature = "insecure-null-cipher")]
+    Plain(Plain),
 }
 
 impl PacketKey {
@@ -134,6 +186,12 @@ impl PacketKey {
             Cipher::Aes128 => (&aws::AES_128_GCM, &ring::aead::AES_128_GCM),
             Cipher::Aes256 => (&aws::AES_256_GCM, &ring::aead::AES_256_GCM),
             Cipher::ChaCha20 => (&aws::CHACHA20_POLY1305, &ring::aead::CHACHA20_POLY1305),
+            #[cfg(feature = "insecure-null-cipher")]
+            Cipher::Insecure(cipher) => {
+                let aead = Aead::Plain(cipher.plain());
+                let real = |cipher| Self::new(cipher, backend, key, iv);
+                return cipher.payload().map_or(Self { aead, iv }, real);
+            }
         };
         let aead = if backend.uses_ring(cipher) {
             let key = ring::aead::UnboundKey::new(ring_algorithm, key).expect(LENGTH);
@@ -177,6 +235,8 @@ impl PacketKey {
                     key.seal_in_place_separate_tag(nonce, ring::aead::Aad::from(header), payload);
                 tag.copy_from_slice(sealed.expect(SHORT).as_ref());
             }
+            #[cfg(feature = "insecure-null-cipher")]
+            Aead::Plain(plain) => plain.seal(tag),
         }
     }
 
@@ -232,6 +292,8 @@ impl PacketKey {
                 key.open_in_place(nonce, ring::aead::Aad::from(header), body)
                     .is_ok()
             }
+            #[cfg(feature = "insecure-null-cipher")]
+            Aead::Plain(plain) => plain.open(body),
         }
     }
 
@@ -239,7 +301,9 @@ impl PacketKey {
     #[inline]
     pub(crate) fn out_of_place(&self) -> Option<OutOfPlace<'_>> {
         match &self.aead {
-            Aead::AwsLc(aead) => Some(OutOfPlace { key: self, aead }),
+            Aead::AwsLc(aead) => Some(OutOfPlace(Opener::AwsLc(self, aead))),
+            #[cfg(feature = "insecure-null-cipher")]
+            Aead::Plain(plain) => Some(OutOfPlace(Opener::Plain(*plain))),
             Aead::Ring(_) => None,
         }
     }
@@ -249,6 +313,8 @@ impl PacketKey {
     pub(crate) fn sliding(&self) -> Option<Sliding<'_>> {
         match &self.aead {
             Aead::AwsLc(_) => None,
+            #[cfg(feature = "insecure-null-cipher")]
+            Aead::Plain(_) => None,
             Aead::Ring(aead) => Some(Sliding { key: self, aead }),
         }
     }
@@ -272,9 +338,12 @@ impl Sliding<'_> {
     }
 }
 
-pub(crate) struct OutOfPlace<'a> {
-    key: &'a PacketKey,
-    aead: &'a aws::LessSafeKey,
+pub(crate) struct OutOfPlace<'a>(Opener<'a>);
+
+enum Opener<'a> {
+    AwsLc(&'a PacketKey, &'a aws::LessSafeKey),
+    #[cfg(feature = "insecure-null-cipher")]
+    Plain(Plain),
 }
 
 impl OutOfPlace<'_> {
@@ -289,10 +358,18 @@ impl OutOfPlace<'_> {
         out: &mut [u8],
     ) -> bool {
         let (payload, tag) = body.split_at(out.len());
-        let nonce = aws::Nonce::assume_unique_for_key(self.key.nonce(number));
-        self.aead
-            .open_separate_gather(nonce, aws::Aad::from(header), payload, tag, out)
-            .is_ok()
+        match self.0 {
+            Opener::AwsLc(key, aead) => {
+                let nonce = aws::Nonce::assume_unique_for_key(key.nonce(number));
+                aead.open_separate_gather(nonce, aws::Aad::from(header), payload, tag, out)
+                    .is_ok()
+            }
+            #[cfg(feature = "insecure-null-cipher")]
+            Opener::Plain(plain) => {
+                out.copy_from_slice(payload);
+                plain.open(body)
+            }
+        }
     }
 }
 

@@ -64,9 +64,9 @@ impl Suite {
 
 /// The hash of a cipher's TLS suite.
 pub(super) fn hash_of(cipher: Cipher) -> hkdf::Algorithm {
-    match cipher {
+    match cipher.model() {
         Cipher::Aes256 => hkdf::HKDF_SHA384,
-        Cipher::Aes128 | Cipher::ChaCha20 => hkdf::HKDF_SHA256,
+        _ => hkdf::HKDF_SHA256,
     }
 }
 

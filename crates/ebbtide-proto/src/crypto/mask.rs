@@ -10,6 +10,8 @@ pub(crate) enum HeaderKey {
     Aes128(Box<aes::Aes128Enc>),
     Aes256(Box<aes::Aes256Enc>),
     ChaCha20(Zeroizing<[u8; 32]>),
+    #[cfg(feature = "insecure-null-cipher")]
+    None,
 }
 
 impl HeaderKey {
@@ -19,6 +21,10 @@ impl HeaderKey {
             Cipher::Aes128 => Self::Aes128(Box::new(KeyInit::new_from_slice(key).expect(LENGTH))),
             Cipher::Aes256 => Self::Aes256(Box::new(KeyInit::new_from_slice(key).expect(LENGTH))),
             Cipher::ChaCha20 => Self::ChaCha20(Zeroizing::new(key.try_into().expect(LENGTH))),
+            #[cfg(feature = "insecure-null-cipher")]
+            Cipher::Insecure(cipher) => {
+                cipher.headers().map_or(Self::None, |it| Self::new(it, key))
+            }
         }
     }
 
@@ -30,6 +36,8 @@ impl HeaderKey {
             Self::ChaCha20(key) => samples
                 .iter_mut()
                 .for_each(|sample| chacha_mask(key, sample)),
+            #[cfg(feature = "insecure-null-cipher")]
+            Self::None => samples.fill(Mask::default()),
         }
     }
 

@@ -5,15 +5,22 @@
 
 pub(crate) mod aead;
 pub(crate) mod channel;
+pub(crate) mod compression;
 pub(crate) mod exporter;
+pub(crate) mod failure;
+pub(crate) mod groups;
 pub(crate) mod hello;
+#[cfg(feature = "insecure-null-cipher")]
+pub(crate) mod insecure;
 pub(crate) mod key_update;
 pub(crate) mod keys;
 pub(crate) mod mask;
+pub(crate) mod provider;
 pub(crate) mod psp;
 pub(crate) mod resumption;
 pub(crate) mod tls;
 pub(crate) mod token;
+pub(crate) mod workload;
 
 #[cfg(test)]
 mod vectors;

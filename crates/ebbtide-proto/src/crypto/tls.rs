@@ -9,6 +9,7 @@ use rustls::{AlertDescription, CipherSuite, HandshakeKind, KeyLog, NamedGroup, q
 
 use super::aead::{Cipher, CryptoBackend};
 use super::exporter::Exporter;
+use super::failure::describe;
 use super::key_update::OneRttKeys;
 use super::keys::{Keys, MAX_LABEL_LEN, Secret, Suite};
 use super::resumption::{SessionCache, TicketExchange, label, label_tickets};
@@ -251,7 +252,7 @@ impl Session {
                     _ => self.session.alert(),
                 };
                 let code = alert.map_or(Code::PROTOCOL_VIOLATION, Code::from_alert);
-                code.because(error.to_string()).caused_by(error)
+                code.because(describe(&error)).caused_by(error)
             })
     }
 
@@ -330,12 +331,8 @@ impl Session {
 }
 
 pub(super) fn cipher_of(suite: CipherSuite) -> Option<Cipher> {
-    match suite {
-        CipherSuite::TLS13_AES_128_GCM_SHA256 => Some(Cipher::Aes128),
-        CipherSuite::TLS13_AES_256_GCM_SHA384 => Some(Cipher::Aes256),
-        CipherSuite::TLS13_CHACHA20_POLY1305_SHA256 => Some(Cipher::ChaCha20),
-        _ => None,
-    }
+    let mut ciphers = Cipher::ALL.iter().copied();
+    ciphers.find(|cipher| cipher.suite().suite() == suite)
 }
 
 /// The secrets that we keep, with each server's right after its client's.

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use crate::crypto::failure::{OVERSIZED, describe};
 use crate::error::{Code, TransportError};
-use crate::limits::CRYPTO_GAPS;
+use crate::limits::{CRYPTO_GAPS, TLS_MESSAGE_BYTES};
 use crate::range_set::RangeSet;
 use crate::stream::SendBuffer;
 
@@ -64,14 +65,22 @@ impl CryptoStream {
 
     /// Takes the next handshake message once it is whole. TLS gets one message at a time, so that
     /// none can be smuggled in at the level of the one before.
-    pub(crate) fn next_message(&mut self) -> Option<Vec<u8>> {
-        let ready = self.received.first().filter(|first| first.start == 0)?.end - self.read;
-        let [_, a, b, c] = *self.incoming.get(..ready as usize)?.first_chunk()?;
-        let len = 4 + u32::from_be_bytes([0, a, b, c]);
-        (u64::from(len) <= ready).then(|| {
-            self.read += u64::from(len);
-            let rest = self.incoming.split_off(len as usize);
+    pub(crate) fn next_message(&mut self) -> Result<Option<Vec<u8>>, TransportError> {
+        let first = self.received.first().filter(|first| first.start == 0);
+        let ready = first.map_or(0, |first| first.end - self.read) as usize;
+        let Some(&[_, a, b, c]) = self.incoming.get(..ready).and_then(<[u8]>::first_chunk) else {
+            return Ok(None);
+        };
+        let body = u32::from_be_bytes([0, a, b, c]) as usize;
+        if body > TLS_MESSAGE_BYTES {
+            let error = Code::CRYPTO_BUFFER_EXCEEDED.because(describe(&OVERSIZED));
+            return Err(error.caused_by(OVERSIZED));
+        }
+        let len = 4 + body;
+        Ok((len <= ready).then(|| {
+            self.read += len as u64;
+            let rest = self.incoming.split_off(len);
             std::mem::replace(&mut self.incoming, rest)
-        })
+        }))
     }
 }

@@ -15,6 +15,7 @@ use rustls::pki_types::ServerName;
 use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData};
 use rustls::{AlertDescription, CommonState, Error, ServerConnection};
 
+use crate::crypto::failure::OVERSIZED;
 use crate::crypto::resumption::{Label, SessionCache, TicketExchange, label_tickets};
 use crate::crypto::tls::Secrets;
 use crate::limits::{EARLY_RECORD_BYTES, HANDSHAKE_RECORD_BYTES};
@@ -96,7 +97,7 @@ impl Handshake {
                 early_room,
             } => {
                 if unread.len() > HANDSHAKE_RECORD_BYTES {
-                    return Err(Error::PeerSentOversizedRecord);
+                    return Err(OVERSIZED);
                 }
                 unread.extend_from_slice(record);
                 let early = advance_client(tls, unread, output);
@@ -201,9 +202,7 @@ fn encode(mut record: EncodeTlsData<'_, ClientConnectionData>, output: &mut Vec<
 fn advance_server(tls: &mut ServerConnection, record: &mut [u8]) -> Result<usize, Error> {
     let mut rest = &*record;
     while !rest.is_empty() {
-        let read = tls
-            .read_tls(&mut rest)
-            .map_err(|_| Error::PeerSentOversizedRecord)?;
+        let read = tls.read_tls(&mut rest).map_err(|_| OVERSIZED)?;
         if tls.process_new_packets()?.peer_has_closed() || read == 0 {
             return Err(Error::AlertReceived(AlertDescription::CloseNotify));
         }

@@ -9,9 +9,11 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{AlertDescription as Alert, Error, HandshakeKind, ProtocolVersion};
 
 use self::handshake::Handshake;
+use self::recut::Recut;
 use self::secret::RecordKey;
 use super::aead::CryptoBackend;
 use super::exporter::Exporter;
+use super::failure::{NOTHING_IN_COMMON, describe};
 use super::resumption::{Label, SessionCache, TicketExchange};
 use super::tls::{CLIENT_HANDSHAKE, CLIENT_TRAFFIC, EXPORTER, Secrets, cipher_of};
 use crate::error::Code;
@@ -20,6 +22,7 @@ use crate::wire::header::TAG_LEN;
 use crate::{ConnectionError, HandshakeInfo, Side, lock};
 
 mod handshake;
+mod recut;
 mod secret;
 
 pub(crate) use self::secret::sha256;
@@ -74,6 +77,7 @@ pub(crate) struct Channel {
     /// While a server may meet early data that it has refused: the key of the client's next real
     /// record, and how much more to skip.
     refused_early: Option<Box<(RecordKey, usize)>>,
+    recut: Option<Box<Recut>>,
     /// Records that must leave before any other is sealed.
     pub(crate) output: Vec<u8>,
     /// Known to a server from its first flight, and to a client from the handshake's end.
@@ -138,6 +142,7 @@ impl Channel {
             secrets,
             exchange: None,
             refused_early: None,
+            recut: None,
             output: Vec::new(),
             info: None,
             certificates: None,
@@ -358,9 +363,17 @@ impl Channel {
         else {
             return Err(self.fail(Alert::UnexpectedMessage, "a record after a failure"));
         };
-        let early = handshake
-            .advance(record, &mut self.output)
-            .map_err(failure)?;
+        let early = match self
+            .recut
+            .as_mut()
+            .filter(|_| record[0] == APPLICATION_DATA)
+        {
+            Some(recut) => recut.take(record).and_then(|mut records| {
+                handshake.advance(&mut records, &mut self.output).map(|_| 0)
+            }),
+            None => handshake.advance(record, &mut self.output),
+        };
+        let early = early.map_err(failure)?;
         if handshake
             .common()
             .protocol_version()
@@ -410,12 +423,18 @@ impl Channel {
             && !key.aead.open_in_place(0, header, &mut body.to_vec());
         match is_early {
             true => *left -= body.len(),
-            false => self.refused_early = None,
+            false => {
+                let refused = self.refused_early.take();
+                self.recut = refused.and_then(|refused| Recut::if_needed(refused.0, record));
+            }
         }
         is_early
     }
 
     fn take_over(&mut self, handshake: Handshake) -> Result<Box<Records>, Error> {
+        if self.recut.take().is_some_and(|it| it.is_mid_message()) {
+            return Err(rustls::PeerMisbehaved::KeyEpochWithPendingFragment.into());
+        }
         let unsupported = || Error::General("unsupported cipher suite".into());
         let cipher = self.info.as_ref().ok_or_else(unsupported)?.cipher;
         self.certificates = handshake.common().peer_certificates().map(<[_]>::to_vec);
@@ -495,9 +514,7 @@ impl Records {
     /// Writes a record's header and content type, and returns its sequence number.
     #[inline]
     fn frame(&mut self, kind: u8, record: &mut [u8]) -> u64 {
-        let [high, low] = ((record.len() - RECORD_HEADER) as u16).to_be_bytes();
-        record[..RECORD_HEADER].copy_from_slice(&[APPLICATION_DATA, 3, 3, high, low]);
-        record[record.len() - TAG_LEN - 1] = kind;
+        frame_record(kind, record);
         self.send.next_sequence()
     }
 
@@ -509,6 +526,13 @@ impl Records {
             self.seal(kind, &mut output[at..]);
         }
     }
+}
+
+#[inline]
+fn frame_record(kind: u8, record: &mut [u8]) {
+    let [high, low] = ((record.len() - RECORD_HEADER) as u16).to_be_bytes();
+    record[..RECORD_HEADER].copy_from_slice(&[APPLICATION_DATA, 3, 3, high, low]);
+    record[record.len() - TAG_LEN - 1] = kind;
 }
 
 fn info_of(handshake: &mut Handshake) -> Option<HandshakeInfo> {
@@ -536,7 +560,11 @@ fn info_of(handshake: &mut Handshake) -> Option<HandshakeInfo> {
 pub(crate) fn failure(error: Error) -> ConnectionError {
     let alert = match &error {
         Error::AlertReceived(alert) => {
-            return ConnectionError::ConnectionClosed(Code::from_alert(*alert).because(""));
+            let reason = match alert {
+                Alert::HandshakeFailure => NOTHING_IN_COMMON,
+                _ => "",
+            };
+            return ConnectionError::ConnectionClosed(Code::from_alert(*alert).because(reason));
         }
         Error::InvalidCertificate(cause) => cause.clone().into(),
         Error::NoApplicationProtocol => Alert::NoApplicationProtocol,
@@ -546,7 +574,7 @@ pub(crate) fn failure(error: Error) -> ConnectionError {
     };
     ConnectionError::TransportError(
         Code::from_alert(alert)
-            .because(error.to_string())
+            .because(describe(&error))
             .caused_by(error),
     )
 }

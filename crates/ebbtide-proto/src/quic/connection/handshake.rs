@@ -73,6 +73,8 @@ pub(super) struct ClientRole {
     /// The application protocol that 0-RTT data is written in.
     pub(super) early_alpn: Option<Vec<u8>>,
     pub(super) after_negotiation_packet: bool,
+    /// What the path must have sent before the first flight is over.
+    pub(super) pad_until: u64,
 }
 
 pub(super) struct Level {
@@ -198,7 +200,7 @@ impl Connection {
             // The server sends all handshake data in the version that it settled on.
             client.offered = Vec::new();
         }
-        while let Some(message) = self.handshake.crypto[space as usize].next_message() {
+        while let Some(message) = self.handshake.crypto[space as usize].next_message()? {
             self.on_tls_message(now, space, &message)?;
             if self.handshake.read_space != space
                 && self.handshake.crypto[space as usize].has_unread()

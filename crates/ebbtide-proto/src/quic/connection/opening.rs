@@ -60,6 +60,7 @@ impl Connection {
             offered: Vec::new(),
             early_alpn: None,
             after_negotiation_packet: false,
+            pad_until: 0,
         }));
         let handshake = Handshake::new(role, version, setup.local_id, destination);
         let now = setup.now;
@@ -117,6 +118,7 @@ impl Connection {
             return Ok(());
         };
         let config = &client.config;
+        client.pad_until = self.path.bytes_sent + u64::from(config.first_flight);
         let early = ticket
             .as_ref()
             .filter(|t| config.tls.enable_early_data && t.session.max_early_data_size() > 0);
@@ -156,6 +158,14 @@ impl Connection {
         self.handshake.tls = Some(tls);
         self.write_tls(now)
             .map_err(|error| rustls::Error::General(error.to_string()))
+    }
+
+    /// Whether a client's first flight is shorter than was asked for. A token lifts the server's
+    /// limit anyway.
+    pub(super) fn owes_padding(&self) -> bool {
+        matches!(&self.handshake.role, Role::Client(client)
+            if self.path.bytes_sent < client.pad_until && client.token.is_empty())
+            && self.handshake.is_unanswered()
     }
 
     /// RFC 9000 §17.2.5.2. Only the first Retry counts, and only before any other answer.

@@ -80,7 +80,9 @@ impl Connection {
             return Some(transmit);
         }
         if !self.handshake.confirmed {
-            return self.send_coalesced(now, buffer, None);
+            return self
+                .send_coalesced(now, buffer, None)
+                .or_else(|| self.send_padding(now, buffer));
         }
         self.send_mtu_probe(now, buffer)
             .or_else(|| self.send_batch(now, buffer, max_segments))
@@ -225,6 +227,19 @@ impl Connection {
             self.discard_level(Space::Initial);
         }
         Some(self.transmit(RouteId::Current, len, len, Ecn::NotEct))
+    }
+
+    /// Sends an Initial packet that only raises the server's amplification limit. It asks for no
+    /// acknowledgement, which would use some of that up.
+    fn send_padding(&mut self, now: Instant, buffer: &mut [u8]) -> Option<Transmit> {
+        if !self.owes_padding() {
+            return None;
+        }
+        let size = usize::from(BASE_MTU);
+        let plan = self.plan(PacketKind::Initial, RouteId::Current);
+        let draft = self.start_packet(&plan, &mut buffer[..size])?.draft;
+        self.seal_single(now, buffer, &draft, size, Traits::default());
+        Some(self.transmit(RouteId::Current, size, size, Ecn::NotEct))
     }
 
     /// Sends PATH_CHALLENGE and PATH_RESPONSE frames, which belong to one route and do not wait
