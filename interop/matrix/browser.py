@@ -77,6 +77,8 @@ def check_page(evidence: Evidence) -> None:
     protocols = report["protocols"]
     require(protocols == ["h3"] * (len(expected) + 1), f"loaded over {protocols}")
     checks.dynamic_qpack(evidence)
+    checks.post_quantum(evidence)
+    checks.compressed_certificate(evidence)
 
 
 def check_listing(evidence: Evidence) -> None:

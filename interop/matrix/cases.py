@@ -163,5 +163,6 @@ CASES = [
         http3=True,
         tool=True,
         browse=browser.PAGE,
+        certificate_padding=2 * KB,
     ),
 ]

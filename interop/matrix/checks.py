@@ -12,7 +12,9 @@ from .relay import Address, Fate, Side
 from .trace import Connection, Kind, Packet, Trace
 
 CLIENT, SERVER = Side.CLIENT, Side.SERVER
-CLIENT_HELLO, ENCRYPTED_EXTENSIONS, CERTIFICATE = 1, 8, 11
+CLIENT_HELLO, SERVER_HELLO, ENCRYPTED_EXTENSIONS = 1, 2, 8
+CERTIFICATE, COMPRESSED_CERTIFICATE = 11, 25
+KEY_SHARE_EXTENSION, X25519MLKEM768 = 51, 0x11EC
 EARLY_DATA_EXTENSION, TRANSPORT_PARAMETERS_EXTENSION = 42, 57
 INITIAL_MAX_STREAMS_BIDI, PREFERRED_ADDRESS = 0x08, 0x0D
 # NO_ERROR, and the APPLICATION_ERROR that stands for any application's close during the
@@ -74,7 +76,12 @@ def handshakes(evidence: Evidence, count: int) -> None:
 
 
 def server_extensions(connection: Connection) -> dict[int, bytes]:
-    cursor = Cursor(connection.tls_messages(SERVER, Kind.HANDSHAKE)[ENCRYPTED_EXTENSIONS][2:])
+    messages = connection.tls_messages(SERVER, Kind.HANDSHAKE)
+    return read_extensions(Cursor(messages[ENCRYPTED_EXTENSIONS]))
+
+
+def read_extensions(message: Cursor) -> dict[int, bytes]:
+    cursor = Cursor(message.take(message.integer(2)))
     extensions = {}
     while cursor.left:
         extension = cursor.integer(2)
@@ -140,8 +147,23 @@ def retry(evidence: Evidence) -> None:
 
 def resumption(evidence: Evidence) -> None:
     first, second = (c.tls_messages(SERVER, Kind.HANDSHAKE) for c in evidence.trace.connections)
-    require(CERTIFICATE in first, "the first handshake had no certificate")
-    require(second and CERTIFICATE not in second, "the second handshake was a full one")
+    certificates = {CERTIFICATE, COMPRESSED_CERTIFICATE}
+    require(certificates & set(first), "the first handshake had no certificate")
+    require(second and not certificates & set(second), "the second handshake was a full one")
+
+
+def post_quantum(evidence: Evidence) -> None:
+    hello = Cursor(evidence.connection.tls_messages(SERVER, Kind.INITIAL)[SERVER_HELLO][34:])
+    hello.take(hello.integer(1))
+    # The cipher suite and the compression method.
+    hello.take(3)
+    group = int.from_bytes(read_extensions(hello)[KEY_SHARE_EXTENSION][:2])
+    require(group == X25519MLKEM768, f"the key exchange was {group:#x}")
+
+
+def compressed_certificate(evidence: Evidence) -> None:
+    messages = evidence.connection.tls_messages(SERVER, Kind.HANDSHAKE)
+    require(COMPRESSED_CERTIFICATE in messages, "the certificate was not compressed")
 
 
 def zero_rtt(evidence: Evidence) -> None:

@@ -42,7 +42,7 @@ def draft(subject: str, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuil
 
 
 def make_identity(folder: Path, padding: int) -> Identity:
-    """Writes the files. Random names make the certificate about `padding` bytes longer."""
+    """Writes the files. Random bytes make the certificate about `padding` bytes longer."""
     authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     authority = (
         draft("interop authority", authority_key)
@@ -51,10 +51,13 @@ def make_identity(folder: Path, padding: int) -> Identity:
     )
     names: list[x509.GeneralName] = [x509.DNSName("localhost")]
     names += [x509.IPAddress(ipaddress.ip_address(host)) for host in ("127.0.0.1", "::1")]
-    names += [x509.DNSName(f"{secrets.token_hex(20)}.invalid") for _ in range(padding // 50)]
+    # Under the arc for examples. Anything but noise would be compressed.
+    noise = secrets.token_bytes(1 + padding)
+    filler = x509.UnrecognizedExtension(x509.ObjectIdentifier("2.999"), noise)
     certificate = (
         draft("localhost", key)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(filler, critical=False)
         .sign(authority_key, hashes.SHA256())
     )
     public = key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
