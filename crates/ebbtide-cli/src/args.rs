@@ -180,6 +180,12 @@ pub(crate) struct ServerArgs {
     /// Listen beyond loopback although nobody needs credentials
     #[arg(long)]
     pub(crate) public: bool,
+    /// Also serve clients that ask for --transport psp
+    #[arg(long)]
+    pub(crate) psp: bool,
+    /// The UDP port for PSP; its specification says 1000 [default: a free one]
+    #[arg(long, value_name = "PORT", requires = "psp")]
+    pub(crate) psp_port: Option<u16>,
 }
 
 #[derive(Args, Clone, Default)]
@@ -239,6 +245,9 @@ pub(crate) struct CommonArgs {
     /// The largest UDP payload that path MTU discovery may reach
     #[arg(long, value_name = "BYTES", value_parser = parse_udp_payload)]
     pub(crate) max_udp_payload: Option<u16>,
+    /// Inside PSP, show observers stream IDs and offsets to save a copy, if the peer asks too
+    #[arg(long)]
+    pub(crate) psp_clear_header: bool,
     /// Write a qlog trace of each connection into this folder [default: $QLOGDIR]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(crate) qlog: Option<PathBuf>,
@@ -307,6 +316,8 @@ pub(crate) enum TransportChoice {
     V2,
     /// The same streams over TCP and TLS
     Tcpls,
+    /// QUIC inside PSP, without forward secrecy for up to two days
+    Psp,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

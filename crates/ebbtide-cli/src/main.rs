@@ -9,6 +9,7 @@ mod forward;
 mod limits;
 mod perf;
 mod protocol;
+mod psp;
 mod serve;
 mod signals;
 mod tls;

@@ -5,6 +5,7 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use ebbtide::congestion::Algorithm;
+use ebbtide::psp::Status;
 use ebbtide::{
     Carrier, ConfigError, Connection, CryptoBackend, Endpoint, Side, TransportConfig, VarInt, tcpls,
 };
@@ -65,6 +66,7 @@ fn tcpls_config(
 /// What `--transport` calls the one that a connection uses.
 pub(crate) fn name(connection: &Connection) -> String {
     match connection.carrier() {
+        Carrier::Quic if connection.psp_status() == Status::Active => "psp".into(),
         Carrier::Quic => connection.version().to_string(),
         carrier => carrier.to_string(),
     }

@@ -26,7 +26,7 @@ use super::{tcp, tcpls};
 use crate::args::{CipherChoice, ClientArgs, CommonArgs, TransportChoice};
 use crate::error::{Error, Kind, Result};
 use crate::token::Token;
-use crate::{console, limits, tls, transport, tunnel};
+use crate::{console, limits, psp, tls, transport, tunnel};
 
 /// How long the user is willing to wait. `None` is for ever.
 #[derive(Clone, Copy)]
@@ -122,12 +122,13 @@ impl Dialer {
             .max_idle_timeout(Some(idle))
             .keep_alive_interval(Some(idle / 4));
         settings.handshake_timeout(Some(patience.handshake_timeout()));
+        settings.psp(psp::client_config(client, common)?);
         tune(&mut settings);
 
         let mut config = ClientConfig::new(Arc::new(tls.clone())).map_err(transport::refused)?;
         config.alpn(&[alpn]).transport_config(Arc::new(settings));
         config.versions(match client.transport {
-            TransportChoice::Auto | TransportChoice::Tcpls => {
+            TransportChoice::Auto | TransportChoice::Tcpls | TransportChoice::Psp => {
                 &[Version::Reverso, Version::V1, Version::V2]
             }
             TransportChoice::Reverso => &[Version::Reverso],
@@ -347,6 +348,9 @@ impl Dialer {
                         .handshake_info()
                         .map(|info| info.cipher.to_string());
                     tls::check_cipher(&server.to_string(), self.cipher, cipher.as_deref())?;
+                    if self.transport == TransportChoice::Psp {
+                        psp::enter(&connection, server).await?;
+                    }
                     let (name, address) =
                         (transport::name(&connection), connection.remote_address());
                     console::detail(format_args!("connected to {address} over {name}"));

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ebbtide::{Carrier, Connection, PathHealth};
+use ebbtide::psp::Counters;
+use ebbtide::{Carrier, Cipher, Connection, PathHealth};
 use serde::Serialize;
 
 use super::paths::local_address;
 use super::progress::Progress;
 use crate::error::Error;
-use crate::{tls, transport, units};
+use crate::{psp, tls, transport, units};
 
 #[derive(Serialize)]
 pub(crate) struct Report {
@@ -66,6 +67,11 @@ pub(crate) struct Usage {
     pub(crate) key_exchange: Option<String>,
     pub(crate) bytes_copied: u64,
     pub(crate) paths: Vec<Path>,
+    #[serde(
+        skip_serializing_if = "Option::is_none",
+        serialize_with = "psp::serialize"
+    )]
+    pub(crate) psp: Option<Counters>,
 }
 
 impl Usage {
@@ -85,18 +91,26 @@ impl Usage {
         });
         Self {
             transport: Some(transport::name(connection)),
-            cipher: handshake.as_ref().map(|info| info.cipher.to_string()),
+            cipher: handshake.as_ref().map(|info| match info.cipher {
+                // PSP has no ChaCha20.
+                Cipher::ChaCha20 if stats.psp.is_some() => Cipher::Aes256.to_string(),
+                cipher => cipher.to_string(),
+            }),
             key_exchange: handshake
                 .and_then(|info| info.key_exchange)
                 .map(tls::key_exchange_name),
             bytes_copied: stats.bytes_copied,
             paths: paths.collect(),
+            psp: stats.psp,
         }
     }
 
     /// Adds a later connection, whose names then stand for the whole.
     pub(super) fn absorb(&mut self, mut later: Self) {
         later.bytes_copied += self.bytes_copied;
+        if let Some(earlier) = self.psp {
+            *later.psp.get_or_insert_default() += earlier;
+        }
         for path in std::mem::take(&mut self.paths) {
             match later
                 .paths

@@ -93,6 +93,7 @@ impl Connector {
                 .map(|group| tls::key_exchange_name(group.name())),
             bytes_copied: 0,
             paths: vec![Path::new(local, remote, 0, rtt)],
+            psp: None,
         };
         tls::check_cipher(&server.to_string(), self.cipher, usage.cipher.as_deref())?;
         let is_http2 = session.alpn_protocol() == Some(b"h2");

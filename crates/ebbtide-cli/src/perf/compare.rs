@@ -127,6 +127,11 @@ async fn serve(
 ) -> Result<()> {
     let endpoint = Endpoint::new(EndpointConfig::default(), Some(config), socket)
         .and_then(|endpoint| endpoint.listen_tcp(listener).map(|_| endpoint))
+        .and_then(|endpoint| {
+            endpoint
+                .listen_psp(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?)
+                .map(|_| endpoint)
+        })
         .map_err(|error| Error::io("cannot start a server on loopback", &error))?;
     stop.run_until_cancelled(server::serve(&endpoint, credentials))
         .await;

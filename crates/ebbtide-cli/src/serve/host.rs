@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 pub(crate) use super::reload::Credentials;
 use crate::args::{CommonArgs, ServerArgs};
 use crate::error::{Error, Kind, Result};
-use crate::{console, limits, tls, transport};
+use crate::{console, limits, psp, tls, transport};
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
 
@@ -23,6 +23,7 @@ pub(crate) struct Host {
     pub(crate) tls: rustls::ServerConfig,
     pub(crate) credentials: Arc<Credentials>,
     addresses: Vec<SocketAddr>,
+    psp_addresses: Vec<SocketAddr>,
     /// The flags that a client needs for its credentials.
     client_flags: String,
 }
@@ -62,6 +63,7 @@ impl Host {
                  or --client-ca, or --public if that is what you want"
             )));
         }
+        psp::check_server(server, common)?;
         let credentials = Credentials::load_and_watch(common)?;
         let tls = tls::server_config(
             credentials.clone(),
@@ -112,6 +114,7 @@ impl Host {
             client_flags += " --cert cert.pem --key key.pem";
         }
         Ok(Self {
+            psp_addresses: psp::listen(&endpoint, &addresses, server)?,
             endpoint,
             listeners,
             tls,
@@ -126,6 +129,9 @@ impl Host {
         let pin = self.credentials.pin();
         for address in &self.addresses {
             console::note(format_args!("listening on {address}"));
+        }
+        for address in &self.psp_addresses {
+            console::note(format_args!("PSP on {address}"));
         }
         console::note(format_args!("pin {pin}"));
         let outward = self
@@ -143,7 +149,11 @@ impl Host {
             words.join(" "),
             self.client_flags
         ));
-        console::json(&json!({ "ok": true, "listen": self.addresses, "pin": pin.to_string() }))
+        let mut hello = json!({ "ok": true, "listen": self.addresses, "pin": pin.to_string() });
+        if !self.psp_addresses.is_empty() {
+            hello["psp"] = json!(self.psp_addresses);
+        }
+        console::json(&hello)
     }
 
     pub(crate) async fn close(&self, code: VarInt) {
@@ -162,6 +172,8 @@ fn tuned_config(
 ) -> Result<ServerConfig> {
     let mut transport = transport::config(common)?;
     transport.max_concurrent_bidi_streams(limits::REQUESTS_PER_CONNECTION);
+    // It is offered only if the endpoint has a socket for it.
+    transport.psp(Some(psp::config(common)));
     tune(&mut transport);
     let mut config = ServerConfig::new(Arc::new(tls)).map_err(transport::refused)?;
     config.transport_config(Arc::new(transport));
@@ -182,33 +194,34 @@ fn endpoint_config(credentials: &Credentials, addresses: &[SocketAddr]) -> Endpo
 
 /// Binds UDP, and TCP on the same port number.
 pub(crate) fn bind(address: SocketAddr, v6_only: bool) -> io::Result<(UdpSocket, TcpListener)> {
-    let open = |address: SocketAddr, kind| {
-        let socket = Socket::new(Domain::for_address(address), kind, None)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(v6_only)?;
-        }
-        // A restart need not wait for old connections to fade. UDP would share the port instead.
-        socket.set_reuse_address(kind == Type::STREAM)?;
-        socket.set_nonblocking(true)?;
-        socket.bind(&address.into())?;
-        if kind == Type::STREAM {
-            socket.listen(limits::TCP_BACKLOG)?;
-        }
-        io::Result::Ok(socket)
-    };
     let mut attempts = if address.port() == 0 {
         limits::PORT_ATTEMPTS
     } else {
         1
     };
     loop {
-        let udp = UdpSocket::from(open(address, Type::DGRAM)?);
+        let udp = UdpSocket::from(open(address, Type::DGRAM, v6_only)?);
         attempts -= 1;
-        match open(udp.local_addr()?, Type::STREAM) {
+        match open(udp.local_addr()?, Type::STREAM, v6_only) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts > 0 => {}
             tcp => return Ok((udp, tcp?.into())),
         }
     }
+}
+
+pub(crate) fn open(address: SocketAddr, kind: Type, v6_only: bool) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(v6_only)?;
+    }
+    // A restart need not wait for old connections to fade. UDP would share the port instead.
+    socket.set_reuse_address(kind == Type::STREAM)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    if kind == Type::STREAM {
+        socket.listen(limits::TCP_BACKLOG)?;
+    }
+    Ok(socket)
 }
 
 fn cannot_listen(address: SocketAddr, error: &io::Error) -> Error {

@@ -10,6 +10,7 @@ mod forward;
 mod http;
 mod paths;
 mod perf;
+mod psp;
 mod support;
 mod tcpls;
 mod trees;

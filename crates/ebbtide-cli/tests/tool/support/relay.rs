@@ -25,7 +25,11 @@ struct State {
 
 impl Relay {
     pub(crate) fn to(server: &Server) -> Self {
-        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        Self::at_host("127.0.0.1", server)
+    }
+
+    pub(crate) fn at_host(ip: &str, server: &Server) -> Self {
+        let socket = UdpSocket::bind((ip, 0)).unwrap();
         socket
             .set_read_timeout(Some(Duration::from_millis(5)))
             .unwrap();
