@@ -120,8 +120,8 @@ impl ClientConfig {
     /// The acceptable versions, most preferred first; by default VReverso, v1 and v2.
     ///
     /// A connection opens in v1 if that is listed, and offers the others through RFC 9368. If not,
-    /// it opens in the first: `[Version::Reverso]` reaches quiceh. A resumed connection opens in
-    /// the version of its ticket.
+    /// it opens in the first: `[Version::Reverso]` reaches quiceh. A later connection opens in
+    /// the version of its ticket or address token.
     pub fn versions(&mut self, versions: &[Version]) -> &mut Self {
         self.versions = versions.to_vec();
         self

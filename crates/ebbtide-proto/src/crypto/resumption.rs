@@ -70,6 +70,18 @@ impl SessionCache {
         self.with(name, |server| server.tcp_tickets.pop())
     }
 
+    /// Which of `versions` the newest token is for.
+    pub(crate) fn token_version(
+        &self,
+        name: &ServerName<'_>,
+        versions: &[Version],
+    ) -> Option<Version> {
+        self.with(name, |server| {
+            let mut held = server.tokens.iter().map(|(version, _)| *version);
+            held.rfind(|version| versions.contains(version))
+        })
+    }
+
     pub(crate) fn take_token(&self, name: &ServerName<'_>, version: Version) -> Option<Vec<u8>> {
         let token = self.with(name, |server| {
             take_last(&mut server.tokens, |t| t.0 == version)

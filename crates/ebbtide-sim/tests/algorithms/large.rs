@@ -51,6 +51,21 @@ fn padding_is_whole_datagrams_within_the_initial_window() {
 }
 
 #[test]
+fn a_token_does_the_work_of_padding() {
+    let mut sim = ml_dsa_65().sim(1, Conditions::default());
+    assert_eq!(round_trips(&mut sim), 2.0);
+    sim.run_for(std::time::Duration::from_secs(1));
+    assert_eq!(round_trips(&mut sim), 1.0);
+    assert!(bytes_sent(&sim, Side::Server) > 10_000, "a full handshake");
+
+    sim.run_for(std::time::Duration::from_secs(1));
+    sim.client_config.pad_first_flight(12_000);
+    sim.start();
+    sim.step(sim.now);
+    assert_eq!(bytes_sent(&sim, Side::Client), 2400);
+}
+
+#[test]
 fn a_padded_flight_copes_with_loss_reordering_and_retry() {
     let conditions = Conditions {
         loss: 0.1,

@@ -44,6 +44,7 @@ impl Connection {
         let version = ticket
             .as_ref()
             .map(|ticket| ticket.version)
+            .or_else(|| sessions?.token_version(&name, &config.versions))
             .or(negotiation::opening(&config.versions));
         let version = version.ok_or(ConnectError::NoVersion)?;
         let token = sessions
