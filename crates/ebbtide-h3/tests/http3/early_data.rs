@@ -1,8 +1,14 @@
+use std::net::SocketAddr;
+
 use axum::{extract::Request, response::IntoResponse};
-use ebbtide::Connection;
+use ebbtide::{Carrier, Connection};
 use ebbtide_h3::{ClientConnection, Config, EarlyData, EarlyRequests, Peer};
 use http::StatusCode;
-use tokio::{net::UdpSocket, sync::oneshot};
+use tokio::{
+    io::copy,
+    net::{TcpListener, TcpStream, UdpSocket},
+    sync::oneshot,
+};
 
 use crate::{
     raw::{self, Raw},
@@ -23,31 +29,18 @@ async fn resume(policy: EarlyRequests) -> Resumed {
     let net = Net::with((server, client));
     let (app, calls) = manual();
     net.serve(config(|c| c.early_requests(policy)), app);
-    let first = net.connect().await;
+    let first = net.connect_quic().await;
+    let carrier = first.carrier();
+    let first = ClientConnection::new(first, Config::default());
     fetch(&first, "/").await.unwrap();
     first.shutdown().await;
 
-    // A relay that leaves the server's datagrams in its socket until released.
-    let (front, back) = (
-        UdpSocket::bind(LOOPBACK).await.unwrap(),
-        UdpSocket::bind(LOOPBACK).await.unwrap(),
-    );
-    front
-        .connect(net.client.local_addr().unwrap())
-        .await
-        .unwrap();
-    back.connect(net.address()).await.unwrap();
-    let connecting = net
-        .client
-        .connect(front.local_addr().unwrap(), "localhost")
-        .unwrap();
     let (release, released) = oneshot::channel();
-    tokio::spawn(async move {
-        tokio::join!(forward(&front, &back), async {
-            released.await.ok();
-            forward(&back, &front).await
-        })
-    });
+    let relay = match carrier {
+        Carrier::Quic => udp_relay(&net, released).await,
+        _ => tcp_relay(&net, released).await,
+    };
+    let connecting = net.client.connect(relay, "localhost").unwrap();
     let Ok(quic) = connecting.into_0rtt().await else {
         panic!("no ticket for 0-RTT")
     };
@@ -56,6 +49,37 @@ async fn resume(policy: EarlyRequests) -> Resumed {
         release,
         calls,
     }
+}
+
+/// Leaves the server's datagrams in a socket until released.
+async fn udp_relay(net: &Net, released: oneshot::Receiver<()>) -> SocketAddr {
+    let front = UdpSocket::bind(LOOPBACK).await.unwrap();
+    let back = UdpSocket::bind(LOOPBACK).await.unwrap();
+    let (client, address) = (net.client.local_addr(), front.local_addr());
+    front.connect(client.unwrap()).await.unwrap();
+    back.connect(net.address()).await.unwrap();
+    tokio::spawn(async move {
+        tokio::join!(forward(&front, &back), async {
+            released.await.ok();
+            forward(&back, &front).await
+        })
+    });
+    address.unwrap()
+}
+
+/// The same for one TCP connection.
+async fn tcp_relay(net: &Net, released: oneshot::Receiver<()>) -> SocketAddr {
+    let (listener, server) = (TcpListener::bind(LOOPBACK).await.unwrap(), net.address());
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(async move {
+        let (mut requests, mut front) = listener.accept().await.unwrap().0.into_split();
+        let (mut responses, mut back) = TcpStream::connect(server).await.unwrap().into_split();
+        tokio::join!(copy(&mut requests, &mut back), async {
+            released.await.ok();
+            copy(&mut responses, &mut front).await
+        })
+    });
+    address
 }
 
 async fn forward(from: &UdpSocket, to: &UdpSocket) {
@@ -88,7 +112,7 @@ async fn answer(calls: &mut Calls, status: StatusCode) -> String {
 
 #[test]
 fn an_unsafe_early_request_is_held_or_refused_and_a_safe_one_is_marked() {
-    run(async {
+    run_on_each_carrier(async || {
         for (policy, status) in [
             (EarlyRequests::HoldUnsafe, 200),
             (EarlyRequests::RejectUnsafe, 425),
@@ -116,7 +140,7 @@ fn an_unsafe_early_request_is_held_or_refused_and_a_safe_one_is_marked() {
 
 #[test]
 fn a_server_can_hold_every_early_request() {
-    run(async {
+    run_on_each_carrier(async || {
         let Resumed {
             quic,
             release,
@@ -133,7 +157,7 @@ fn a_server_can_hold_every_early_request() {
 
 #[test]
 fn a_client_retries_425_once_and_keeps_unsafe_requests_out_of_early_data() {
-    run(async {
+    run_on_each_carrier(async || {
         let Resumed {
             quic,
             release,
@@ -164,7 +188,7 @@ fn a_client_retries_425_once_and_keeps_unsafe_requests_out_of_early_data() {
 
 #[test]
 fn a_request_that_a_proxy_received_early_is_treated_as_early() {
-    run(async {
+    run_on_each_carrier(async || {
         let (app, mut calls) = manual();
         let peer = Raw::client(&Net::serving(app)).await;
         let mut post = peer

@@ -126,6 +126,30 @@ fn datagrams_arrive_in_order_up_to_the_record_size() {
 }
 
 #[test]
+fn records_shrink_in_mid_transfer_and_a_datagram_that_no_longer_fits_is_dropped() {
+    let mut net = Setup::new().connect(4);
+    let mut traffic = Traffic::new(&mut net, Side::Server, &[4 << 20]);
+    traffic.pump_for(&mut net, ms(5));
+    for len in [9000, 1000] {
+        net.server()
+            .send_datagram(noise(len), WhenFull::Block, None)
+            .unwrap();
+    }
+    net.server().set_record_size(1500);
+    let before = net.server().stats();
+    traffic.finish(&mut net);
+    let after = net.server().stats();
+    let bytes = after.paths[0].bytes_sent - before.paths[0].bytes_sent;
+    let per_record = bytes / (after.packets_sent - before.packets_sent);
+    assert!(
+        bytes > 1 << 20 && per_record <= 1522,
+        "{bytes} {per_record}"
+    );
+    let arrived: Vec<_> = std::iter::from_fn(|| net.client().read_datagram()).collect();
+    assert_eq!(arrived, [noise(1000)]);
+}
+
+#[test]
 fn a_reset_stream_never_looks_whole() {
     let mut net = Setup::new().connect(5);
     let id = net.client().streams().open(Dir::Uni).unwrap();

@@ -35,6 +35,16 @@ fn a_user_timeout_from_the_peer_applies() {
 }
 
 #[test]
+fn each_end_asks_its_kernel_for_its_own_controller() {
+    let net = Setup::new()
+        .tcpls(|config| config.congestion(Some("reno")))
+        .connect(2);
+    for requests in &net.requests {
+        assert_eq!(requests[..], [Action::UseCongestion("reno".into(), None)]);
+    }
+}
+
+#[test]
 fn only_accepted_controllers_reach_the_kernel() {
     let mut net = Setup::new().connect(2);
     let refused = send(&mut net, &TcpOption::Congestion("vegas".into()), Ok(()));

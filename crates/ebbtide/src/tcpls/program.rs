@@ -76,7 +76,7 @@ mod loaded {
         match error.kind() {
             ErrorKind::PermissionDenied => {
                 format!(
-                    "loading it takes the privileges CAP_BPF and CAP_NET_ADMIN, and code that the kernel can verify: {error}"
+                    "loading it takes the privileges CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, and code that the kernel can verify: {error}"
                 )
             }
             _ => format!("the kernel did not take the program: {error}"),

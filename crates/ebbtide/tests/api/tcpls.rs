@@ -267,6 +267,25 @@ fn a_resumed_client_is_answered_before_its_handshake_completes() {
 }
 
 #[test]
+#[ignore = "needs net.ipv4.tcp_fastopen=3, as in the namespace that .ci/run makes"]
+fn fast_open_carries_the_hello_in_the_syn_and_looks_like_no_proxy() {
+    run(async {
+        let setup = with(|config| config.fast_open(true));
+        let (client, server) = (setup.client_at(V4), setup.server_at(V4));
+        // The first connection fetches the cookie.
+        Pair::between(&client, &server).await.exchange(10).await;
+        let pair = Pair::between(&client, &server).await;
+        let joined = pair.client.open_path(&PathOptions::new()).await.unwrap();
+        pair.exchange(MIB).await;
+        for path in [PathId::INITIAL, joined] {
+            let details = pair.client.tcpls().unwrap().probe(path).await.unwrap();
+            assert!(details.tcp.fast_open && details.peer_tcp.unwrap().fast_open);
+            assert_eq!(details.middlebox, None);
+        }
+    });
+}
+
+#[test]
 fn plain_tls_is_one_stream_that_waits_for_its_reader() {
     run(async {
         let mut setup = with(|config| config.allow_plain_tls(&[b"plain"]));

@@ -303,3 +303,26 @@ fn middlebox(
             .then_some(Middlebox::Translator)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_same_syn_from_another_address_means_a_translator() {
+        let view = |local: &str, remote: &str| Addresses {
+            local: local.parse().unwrap(),
+            remote: remote.parse().unwrap(),
+        };
+        let (tcp, client) = (TcpInfo::default(), view("10.0.0.2:5000", "192.0.2.1:443"));
+        for (seen, expected) in [
+            ("10.0.0.2:5000", None),
+            ("10.0.0.2:5001", Some(Middlebox::Translator)),
+            ("198.51.100.7:5000", Some(Middlebox::Translator)),
+        ] {
+            let server = view("192.0.2.1:443", seen);
+            assert_eq!(middlebox((&tcp, client), (&tcp, server)), expected);
+            assert_eq!(middlebox((&tcp, server), (&tcp, client)), expected);
+        }
+    }
+}
