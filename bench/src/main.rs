@@ -8,7 +8,7 @@ use clap::{Parser, Subcommand};
 use serde_json::from_str;
 
 use crate::ends::{Direction, Job};
-use crate::measures::{Plan, connections, files, loopback, memory, page};
+use crate::measures::{Plan, connections, files, loopback, memory, page, psp};
 use crate::process::tell_parent;
 use crate::targets::Outcome;
 
@@ -65,6 +65,10 @@ enum Command {
     },
     /// The same for TCPLS, beside rustls over TCP.
     Tcpls,
+    /// The same for QUIC inside PSP, beside ordinary VReverso.
+    Psp,
+    /// The time to seal and to open a PSP packet, and a receiver's memory.
+    PspCodec,
     /// The client's CPU time at 1 Gbit/s, with and without batched socket calls.
     Gigabit,
     /// The rate and latency of 100-byte requests.
@@ -90,6 +94,9 @@ enum Command {
     /// One run of `heap`.
     #[command(hide = true)]
     Hold { stack: String },
+    /// One run of `psp-codec`.
+    #[command(hide = true)]
+    Associate { cache: usize },
     /// One run of `lto`.
     #[command(hide = true)]
     Download { run: String },
@@ -110,6 +117,7 @@ impl Command {
             Self::Page => return page::compare(plan),
             Self::Loopback { direction } => return loopback::goodput(plan, direction),
             Self::Tcpls => return loopback::tcpls(plan),
+            Self::Psp => return loopback::psp(plan),
             Self::Requests => return loopback::requests(plan),
             Self::Scale => return loopback::scale(plan),
             Self::Handshakes => return connections::handshakes(plan),
@@ -117,6 +125,7 @@ impl Command {
             Self::Lto { thin } => memory::lto(plan, &thin)?,
             Self::Batches => memory::batches(plan)?,
             Self::Reordering => memory::reordering(plan)?,
+            Self::PspCodec => psp::times(plan).and_then(|()| psp::memory())?,
             Self::Gigabit => loopback::gigabit(plan)?,
             Self::Files {
                 tool,
@@ -124,6 +133,7 @@ impl Command {
             } => files::compare(plan, &tool, max_udp_payload)?,
             Self::End { job } => from_str::<Job>(&job)?.run()?,
             Self::Hold { stack } => tell_parent(&connections::hold(from_str(&stack)?)?)?,
+            Self::Associate { cache } => tell_parent(&psp::associate(cache)?)?,
             Self::Download { run } => tell_parent(&from_str::<memory::Run>(&run)?.cost()?)?,
         }
         Ok(Vec::new())
@@ -140,6 +150,8 @@ fn all(plan: &Plan, thin: Option<PathBuf>) -> Result<Vec<Outcome>> {
         .chain([Command::Batches, Command::Reordering, download, upload])
         .chain([
             Command::Tcpls,
+            Command::Psp,
+            Command::PspCodec,
             Command::Gigabit,
             Command::Page,
             Command::Requests,

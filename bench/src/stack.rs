@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::ValueEnum;
 use ebbtide::scheduler::Policy;
-use ebbtide::{Carrier, CryptoBackend, TransportConfig, Version, tcpls};
+use ebbtide::{Carrier, CryptoBackend, TransportConfig, Version, psp, tcpls};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, ring};
 use rustls::pki_types::pem::PemObject;
@@ -36,6 +36,9 @@ pub enum Stack {
     TcplsNoFailover,
     /// Two TCP connections, which take turns.
     TcplsTwo,
+    /// VReverso inside PSP.
+    Psp,
+    PspClearHeader,
     Quiche,
     Quiceh,
     S2nQuic,
@@ -63,6 +66,7 @@ impl Stack {
         match self {
             Reverso | V1 | V1InPlace | ReversoAwsLc | ReversoRing | V1Ring => Kind::Ebbtide,
             Tcpls | TcplsAwsLc | TcplsNoFailover | TcplsTwo => Kind::Ebbtide,
+            Psp | PspClearHeader => Kind::Ebbtide,
             Quiche | Quiceh | S2nQuic | Quinn | QuinnRing => Kind::Rival,
             RustlsTcp | RustlsTcpRing | RawUdp | BareAwsLc | BareRing => Kind::Yardstick,
         }
@@ -84,6 +88,13 @@ impl Stack {
             }
             _ => Carrier::Quic,
         }
+    }
+
+    pub fn psp(self) -> Option<psp::Config> {
+        let config = *psp::Config::default()
+            .clear_header(self == Self::PspClearHeader)
+            .required(true);
+        matches!(self, Self::Psp | Self::PspClearHeader).then_some(config)
     }
 
     /// The version that Ebbtide speaks over QUIC.
@@ -108,6 +119,8 @@ impl fmt::Display for Stack {
             Self::TcplsAwsLc => "Ebbtide TCPLS, aws-lc",
             Self::TcplsNoFailover => "Ebbtide TCPLS, no failover",
             Self::TcplsTwo => "Ebbtide TCPLS, two connections",
+            Self::Psp => "Ebbtide PSP",
+            Self::PspClearHeader => "Ebbtide PSP, clear headers",
             Self::Quiche => "quiche",
             Self::Quiceh => "quiceh VReverso",
             Self::S2nQuic => "s2n-quic",
@@ -190,7 +203,9 @@ impl Setup {
     /// The defaults, but for the packet size and what the contender's name says.
     fn ebbtide_transport(&self) -> Arc<TransportConfig> {
         let mut config = TransportConfig::default();
-        config.max_udp_payload(self.udp_payload);
+        config
+            .max_udp_payload(self.udp_payload)
+            .psp(self.stack.psp());
         if self.streams > 1 {
             config.max_concurrent_uni_streams(self.streams);
         }

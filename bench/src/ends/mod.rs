@@ -108,15 +108,20 @@ impl Job {
     }
 
     fn bind(&self) -> Result<UdpSocket> {
-        let socket = UdpSocket::bind(ANY_PORT)?;
-        let options = socket2::SockRef::from(&socket);
-        options.set_recv_buffer_size(SOCKET_BUFFER)?;
-        options.set_send_buffer_size(SOCKET_BUFFER)?;
+        let socket = bind()?;
         if self.server.is_none() {
             tell_parent(&socket.local_addr()?)?;
         }
         Ok(socket)
     }
+}
+
+fn bind() -> Result<UdpSocket> {
+    let socket = UdpSocket::bind(ANY_PORT)?;
+    let options = socket2::SockRef::from(&socket);
+    options.set_recv_buffer_size(SOCKET_BUFFER)?;
+    options.set_send_buffer_size(SOCKET_BUFFER)?;
+    Ok(socket)
 }
 
 fn on_tokio(end: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {

@@ -22,12 +22,16 @@ pub(super) async fn run(job: Job) -> Result<()> {
     }
     let listens = job.server.is_none().then(|| job.setup.ebbtide_server());
     let (config, listens, socket) = (EndpointConfig::default(), listens.transpose()?, job.bind()?);
+    let has_psp = job.setup.stack.psp().is_some();
     let endpoint = if job.batches() {
         Endpoint::new(config, listens, socket)?
     } else {
         socket.set_nonblocking(true)?;
         Endpoint::with_socket(config, listens, OneAtATime(socket.try_into()?))?
     };
+    if has_psp && job.server.is_none() {
+        endpoint.listen_psp(super::bind()?)?;
+    }
     let client = job.setup.ebbtide_client()?;
     let (server, version) = (job.server, job.setup.stack.version());
     let handshake = || {
@@ -38,6 +42,9 @@ pub(super) async fn run(job: Job) -> Result<()> {
                 None => endpoint.accept().await.context("closed")?.await?,
             };
             ensure!(connection.version() == version);
+            if has_psp {
+                connection.wait_for_psp().await??;
+            }
             Ok(connection)
         }
     };

@@ -69,7 +69,7 @@ pub fn hold(stack: Stack) -> Result<f64> {
     Ok((grow(IDLE_CONNECTIONS)? - before) / f64::from(IDLE_CONNECTIONS))
 }
 
-fn anonymous_bytes() -> Result<f64> {
+pub(super) fn anonymous_bytes() -> Result<f64> {
     let totals = std::fs::read_to_string("/proc/self/smaps_rollup")?;
     let kibibytes = (totals.lines())
         .find_map(|line| line.strip_prefix("Anonymous:")?.strip_suffix("kB"))

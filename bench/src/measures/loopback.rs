@@ -46,6 +46,10 @@ const TCPLS_TARGETS: &[Target] = &[
     Target::new(Tcpls, 0.95, &[TcplsNoFailover]),
     Target::new(TcplsTwo, 0.9, &[Tcpls]),
 ];
+const PSP_TARGETS: &[Target] = &[
+    Target::new(Psp, 0.9, &[Reverso]),
+    Target::new(PspClearHeader, 0.9, &[Reverso]),
+];
 const RATE_TARGETS: &[Target] = &[Target::new(Reverso, 1.3, QUINN)];
 const LATENCY_TARGETS: &[Target] = &[Target::new(Reverso, 1.0, QUINN)];
 const SCALE_TARGETS: &[Target] = &[Target::new(Reverso, 1.3, QUINN)];
@@ -96,6 +100,12 @@ pub fn tcpls(plan: &Plan) -> Result<Vec<Outcome>> {
         "tcpls",
         TCPLS_TARGETS,
     )
+}
+
+/// A download inside PSP, beside the same in ordinary VReverso.
+pub fn psp(plan: &Plan) -> Result<Vec<Outcome>> {
+    let stacks = plan.stacks(&[Reverso, Psp, PspClearHeader])?;
+    bulk(plan, stacks, Direction::Download, "psp", PSP_TARGETS)
 }
 
 fn bulk(

@@ -15,6 +15,7 @@ pub mod files;
 pub mod loopback;
 pub mod memory;
 pub mod page;
+pub mod psp;
 
 #[derive(Args)]
 pub struct Plan {
