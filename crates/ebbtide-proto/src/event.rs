@@ -49,6 +49,8 @@ pub enum Event {
     PathsAvailable,
     /// The server has sent a new list of its addresses.
     AddressesAnnounced,
+    /// An extension has one or more messages for the application.
+    ExtensionMessage,
     /// The connection's [PSP status](crate::Connection::psp_status) has changed.
     PspChanged,
     /// A [TCPLS session](crate::tcpls::Session) has a notice, or the answer to an option or an echo.

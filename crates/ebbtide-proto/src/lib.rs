@@ -19,6 +19,8 @@ pub mod congestion;
 mod crypto;
 mod error;
 mod event;
+#[cfg(feature = "extension")]
+pub mod extension;
 mod limits;
 mod path;
 pub mod psp;

@@ -145,6 +145,27 @@ pub(crate) const PSP_PROBES: u8 = 3;
 /// How long either end waits for the move to PSP.
 pub(crate) const PSP_SETUP_TIME: Duration = Duration::from_secs(10);
 
+#[cfg(feature = "extension")]
+pub(crate) use self::extension::*;
+
+#[cfg(feature = "extension")]
+mod extension {
+    /// Extensions that one connection takes in its life. Each event looks at all of them.
+    pub(crate) const EXTENSIONS: usize = 32;
+    /// Frames that one extension may have waiting. More is a flood.
+    pub(crate) const RESERVED_FRAMES: usize = 256;
+    /// Reservations that one packet serves, so that empty ones cannot keep it open for ever.
+    pub(crate) const EXTENSION_FRAMES_PER_PACKET: usize = 64;
+    /// Injections, recoveries and probes that one packet or call may set off, directly or not.
+    pub(crate) const EXTENSION_REQUESTS: usize = 1024;
+    /// Unread messages that one extension has for the application; the newest are kept.
+    pub(crate) const EXTENSION_MESSAGE_BYTES: usize = 1 << 20;
+    /// The transport parameters of all extensions, which must leave a hello within its bound.
+    pub(crate) const EXTENSION_PARAMETER_BYTES: usize = 8 << 10;
+    /// Padding that an extension may have each packet leave: a twentieth of the base size.
+    pub(crate) const SPARE_ROOM: usize = 64;
+}
+
 // TCPLS
 
 /// Handshake records that a client holds until their message is whole: TLS's largest, with room

@@ -123,7 +123,7 @@ impl Qlog {
         let rtt = &link.rtt;
         let [min, smoothed, latest, variance] =
             [rtt.min, rtt.smoothed, rtt.latest, rtt.variation].map(millis);
-        let (window, in_flight) = (link.controller.window(), link.in_flight);
+        let (window, in_flight) = (link.window(), link.in_flight);
         let data = format_args!(
             concat!(
                 r#""min_rtt":{},"smoothed_rtt":{},"latest_rtt":{},"rtt_variance":{},"#,

@@ -28,6 +28,8 @@ pub struct ConnectionStats {
     pub packets_lost: u64,
     /// Packets declared lost that the peer then acknowledged.
     pub false_losses: u64,
+    /// Packets that never arrived, and that an extension rebuilt.
+    pub packets_recovered: u64,
     /// Acknowledgements that reported congestion marks.
     pub congestion_marks: u64,
     /// Probe timeouts.

@@ -39,6 +39,8 @@ mod connection;
 mod driver;
 mod endpoint;
 mod error;
+#[cfg(feature = "extension")]
+mod extend;
 mod migration;
 mod path;
 pub mod psp;
@@ -48,6 +50,8 @@ mod shared;
 pub mod socket;
 pub mod tcpls;
 
+#[cfg(feature = "extension")]
+pub use ebbtide_proto::extension;
 pub use ebbtide_proto::{
     ApplicationClose, Carrier, Cipher, ClientConfig, ConfigError, ConnectError, ConnectionError,
     ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,

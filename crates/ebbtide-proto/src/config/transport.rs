@@ -3,6 +3,8 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use crate::congestion::{Algorithm, Controller, Start};
+#[cfg(feature = "extension")]
+use crate::extension::{AttachError, Definition};
 use crate::limits::{ACTIVE_CONNECTION_IDS, BASE_MTU, MAX_PATHS, MAX_UDP_PAYLOAD};
 use crate::recovery::received::MIN_ACK_DELAY;
 use crate::scheduler::{Policy, Scheduler};
@@ -47,6 +49,8 @@ pub struct TransportConfig {
     pub(crate) psp: Option<psp::Config>,
     pub(crate) tcpls: tcpls::Config,
     pub(crate) qlog: Option<Arc<QlogFactory>>,
+    #[cfg(feature = "extension")]
+    pub(crate) extensions: Vec<Definition>,
 }
 
 impl Default for TransportConfig {
@@ -79,6 +83,8 @@ impl Default for TransportConfig {
             psp: None,
             tcpls: tcpls::Config::default(),
             qlog: None,
+            #[cfg(feature = "extension")]
+            extensions: Vec::new(),
         }
     }
 }
@@ -276,6 +282,15 @@ impl TransportConfig {
     ) -> &mut Self {
         self.qlog = Some(Arc::new(open));
         self
+    }
+
+    /// Gives each QUIC connection an instance of this extension, beside those added before.
+    /// Connections over TCP have none.
+    #[cfg(feature = "extension")]
+    pub fn extension(&mut self, definition: Definition) -> Result<&mut Self, AttachError> {
+        definition.check(self.extensions.iter())?;
+        self.extensions.push(definition);
+        Ok(self)
     }
 
     /// The transport parameters that follow from these settings.

@@ -14,6 +14,8 @@ use crate::recovery::rtt::Rtt;
 pub(crate) struct Link {
     pub(crate) rtt: Rtt,
     pub(crate) controller: Box<dyn Controller>,
+    #[cfg(feature = "extension")]
+    pub(crate) imposed: crate::extension::table::Imposed,
     pub(crate) reordering: Reordering,
     pub(crate) mtu: Mtu,
     pub(crate) ecn: EcnState,
@@ -34,6 +36,8 @@ impl Link {
                 mtu: BASE_MTU,
                 seed,
             }),
+            #[cfg(feature = "extension")]
+            imposed: Default::default(),
             reordering: Reordering::default(),
             mtu: Mtu::new(config.max_udp_payload),
             ecn: EcnState::new(config.ecn),
@@ -44,10 +48,32 @@ impl Link {
         }
     }
 
+    /// The most bytes that may be in flight.
+    #[inline]
+    pub(crate) fn window(&self) -> u64 {
+        #[cfg(feature = "extension")]
+        if let Some(window) = self.imposed.window {
+            return window.max(2 * u64::from(self.mtu.confirmed()));
+        }
+        self.controller.window()
+    }
+
+    /// In bytes a second.
+    #[inline]
+    pub(crate) fn pacing_rate(&self) -> u64 {
+        #[cfg(feature = "extension")]
+        if let Some(rate) = self.imposed.pacing_rate {
+            let least = f64::from(2 * u32::from(self.mtu.confirmed()))
+                / self.rtt.smoothed.as_secs_f64().max(1e-3);
+            return rate.max(least as u64);
+        }
+        self.controller.pacing_rate(self.rtt.smoothed)
+    }
+
     /// The bytes that the congestion window has room for.
     #[inline]
     pub(crate) fn room(&self) -> u64 {
-        self.controller.window().saturating_sub(self.in_flight)
+        self.window().saturating_sub(self.in_flight)
     }
 
     /// How many packets of `size` may leave now, for a sender that has data waiting.
@@ -55,7 +81,7 @@ impl Link {
         self.release_at = None;
         let mut packets = self.room() / u64::from(size);
         if packets > 0 {
-            let rate = self.controller.pacing_rate(self.rtt.smoothed);
+            let rate = self.pacing_rate();
             packets = packets.min(self.pacer.allowance(now, rate, size) / u64::from(size));
             if packets == 0 {
                 self.release_at = Some(self.pacer.next_release(rate, size));
@@ -70,12 +96,12 @@ impl Link {
     /// The same, but none until `run` bytes, or a third of the window, may leave together.
     pub(crate) fn run_allowance(&mut self, now: Instant, size: u16, run: u64) -> u64 {
         let (packets, size) = (self.allowance(now, size), u64::from(size));
-        let least = run.min(self.controller.window() / 3) / size;
+        let least = run.min(self.window() / 3) / size;
         if packets == 0 || packets >= least {
             return packets;
         }
         if self.room() / size >= least {
-            let rate = self.controller.pacing_rate(self.rtt.smoothed).max(1);
+            let rate = self.pacing_rate().max(1);
             let nanos = ((least - packets) * size * 1_000_000_000).div_ceil(rate);
             self.release_at = Some(now + Duration::from_nanos(nanos));
         }

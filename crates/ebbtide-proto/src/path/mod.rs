@@ -35,6 +35,9 @@ pub(crate) struct Path {
     pub(crate) standing: Standing,
     pub(crate) space: PacketSpace,
     pub(crate) key_marks: KeyMarks,
+    /// The packets that extensions have rebuilt, which are never acknowledged.
+    #[cfg(feature = "extension")]
+    pub(crate) recovered: Option<Box<crate::recovery::received::ReceivedPackets>>,
     /// The packet number to leave out next.
     pub(crate) next_skip: u64,
     pub(crate) route: Route,
@@ -65,6 +68,8 @@ impl Path {
             id: PathId::INITIAL,
             standing: Standing::new(now),
             key_marks: KeyMarks::default(),
+            #[cfg(feature = "extension")]
+            recovered: None,
             next_skip: rng.u64(64..512),
             space: PacketSpace::default(),
             remote_ids: RemoteIds::new(route.remote_id),

@@ -255,7 +255,7 @@ impl Path {
             packets_lost: self.packets_lost,
             rtt: link.rtt.smoothed,
             min_rtt: link.rtt.min,
-            congestion_window: link.controller.window(),
+            congestion_window: link.window(),
             bytes_in_flight: link.in_flight,
             mtu: link.mtu.confirmed(),
             ecn: link.ecn == EcnState::Capable,

@@ -20,7 +20,10 @@ use crate::wire::frame::Chunk;
 pub(crate) enum SentFrame {
     Stream(Chunk),
     Control(Control),
-    Crypto { offset: u64, len: u32 },
+    Crypto {
+        offset: u64,
+        len: u32,
+    },
     Ack(Report),
     HandshakeDone,
     NewToken,
@@ -29,6 +32,11 @@ pub(crate) enum SentFrame {
     Addresses(u64),
     PspKeys(u64),
     AckFrequency(u64),
+    #[cfg(feature = "extension")]
+    Extension {
+        frame_type: u64,
+        tag: u64,
+    },
 }
 
 /// How a packet was sent.
@@ -421,6 +429,27 @@ impl SentPackets {
         }
         self.drop_settled();
         losses
+    }
+
+    /// The number below which every packet is settled.
+    #[cfg(feature = "extension")]
+    pub(crate) fn oldest_number(&self) -> u64 {
+        self.first_number
+    }
+
+    /// The stream data of a packet that is unsettled, or lately lost.
+    #[cfg(feature = "extension")]
+    pub(crate) fn data_of(&self, number: u64) -> Vec<Chunk> {
+        let place = number.checked_sub(self.first_number);
+        let packet = place.and_then(|at| self.packets.get(at.try_into().ok()?));
+        let frames = packet.into_iter().flat_map(|packet| self.frames_of(packet));
+        let data = frames.filter_map(|frame| match frame {
+            SentFrame::Stream(chunk) => Some(chunk),
+            _ => None,
+        });
+        let lost = self.lost.binary_search_by_key(&number, |lost| lost.number);
+        let lost = lost.ok().and_then(|at| self.lost[at].data);
+        data.chain(lost).collect()
     }
 
     /// Stops waiting for packets that were declared lost before `cutoff`.

@@ -20,6 +20,8 @@ use crate::wire::params::Params;
 use crate::wire::protected::HEADER_STREAM_IDS;
 use crate::{Event, Side, TransportConfig};
 
+#[cfg(feature = "extension")]
+mod choice;
 mod control;
 mod error;
 mod id;

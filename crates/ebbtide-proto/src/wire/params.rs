@@ -48,6 +48,9 @@ macro_rules! params {
             pub(crate) reset_token: Option<ResetToken>,
             pub(crate) preferred_address: Option<Box<PreferredAddress>>,
             pub(crate) versions: Option<VersionInformation>,
+            /// Those that our extensions add, encoded.
+            #[cfg(feature = "extension")]
+            pub(crate) of_extensions: Vec<u8>,
         }
 
         impl Default for Params {
@@ -67,6 +70,8 @@ macro_rules! params {
                     reset_token: None,
                     preferred_address: None,
                     versions: None,
+                    #[cfg(feature = "extension")]
+                    of_extensions: Vec::new(),
                 }
             }
         }
@@ -126,6 +131,8 @@ impl Params {
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(192);
         self.write_integers(&mut out);
+        #[cfg(feature = "extension")]
+        out.bytes(&self.of_extensions);
         if let Some(delay) = self.min_ack_delay {
             write_integer(&mut out, MIN_ACK_DELAY, delay);
         }

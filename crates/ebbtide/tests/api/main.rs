@@ -7,6 +7,8 @@ mod datagrams;
 #[cfg(all(feature = "ebpf", target_os = "linux"))]
 mod ebpf;
 mod events;
+#[cfg(feature = "extension")]
+mod extensions;
 mod faulty;
 mod handshake;
 mod migration;

@@ -227,5 +227,7 @@ impl Connection {
             when_delivered: None,
             reason: Some(reason),
         };
+        #[cfg(feature = "extension")]
+        self.report_closed(now);
     }
 }

@@ -53,6 +53,14 @@ impl Connection {
 
     /// Whether anything but stream data, datagrams and ACKs awaits a 1-RTT packet.
     pub(super) fn has_signals(&self) -> bool {
+        #[cfg(feature = "extension")]
+        if self.has_extension_frames() {
+            return true;
+        }
+        self.has_core_signals()
+    }
+
+    pub(super) fn has_core_signals(&self) -> bool {
         let pending = &self.pending;
         pending.ping
             || pending.handshake_done
@@ -130,6 +138,21 @@ impl Connection {
     /// returns whether the next packet should.
     #[inline]
     pub(super) fn fill_data(
+        &mut self,
+        now: Instant,
+        builder: &mut Builder<'_>,
+        may_elicit: bool,
+        has_signals: bool,
+    ) -> bool {
+        #[cfg(feature = "extension")]
+        if self.extensions.is_some() {
+            return self.fill_extended(now, builder, may_elicit, has_signals);
+        }
+        self.fill_core(now, builder, may_elicit, has_signals)
+    }
+
+    #[inline]
+    pub(super) fn fill_core(
         &mut self,
         now: Instant,
         builder: &mut Builder<'_>,

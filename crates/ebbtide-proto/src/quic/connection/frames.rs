@@ -8,6 +8,8 @@ use super::Connection;
 use super::handshake::Role;
 use super::receive::Packet;
 use crate::error::{Code, TransportError};
+#[cfg(feature = "extension")]
+use crate::extension::Anchor;
 use crate::limits::TOKEN_BYTES;
 use crate::path::RouteId;
 use crate::quic::landing::position;
@@ -77,6 +79,15 @@ impl Connection {
         let (mut contents, mut datagrams) = (Contents::default(), 0);
         let mut frames = Frames::new(packet.payload, reversed);
         while let (before, Some(frame)) = (frames.bytes_left(), frames.next()) {
+            #[cfg(feature = "extension")]
+            if let Err(error) = frame {
+                frames = Frames::new(self.on_unknown_frame(packet, before, error)?, reversed);
+                (contents.ack_eliciting, contents.non_probing) = (true, true);
+                match self.lifecycle.is_open() {
+                    true => continue,
+                    false => return Ok(None),
+                }
+            }
             let frame = frame?;
             contents.ack_eliciting |= frame.is_ack_eliciting();
             contents.non_probing |= !frame.is_probing();
@@ -115,8 +126,12 @@ impl Connection {
                     .map_err(blame)?;
                 datagrams += 1;
             } else {
+                #[cfg(feature = "extension")]
+                self.watch_frame(Anchor::Pre, &frame, packet.number);
                 self.on_frame(now, route, packet.kind.space(), &frame)
                     .map_err(blame)?;
+                #[cfg(feature = "extension")]
+                self.watch_frame(Anchor::Post, &frame, packet.number);
             }
             if !self.lifecycle.is_open() {
                 return Ok(None);

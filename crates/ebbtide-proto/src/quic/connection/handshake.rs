@@ -246,7 +246,13 @@ impl Connection {
         let Some(mut ours) = params.take() else {
             return Ok(());
         };
-        let peer = Params::read(hello::transport_parameters(message)?, Side::Client)?;
+        let (config, encoded) = (config.clone(), hello::transport_parameters(message)?);
+        let peer = Params::read(encoded, Side::Client)?;
+        #[cfg(feature = "extension")]
+        {
+            self.read_extension_parameters(encoded, &peer)?;
+            ours.of_extensions = self.write_extension_parameters();
+        }
         let original = self.handshake.original_version;
         let version = negotiation::select(original, peer.versions.as_ref(), &config.versions)?;
         ours.versions = Some(negotiation::information(version, &config.versions));
@@ -340,6 +346,8 @@ impl Connection {
             qlog.established(now, self.version);
         }
         self.notify(Event::Connected);
+        #[cfg(feature = "extension")]
+        self.report_established();
         Ok(())
     }
 
@@ -367,6 +375,10 @@ impl Connection {
             return Ok(());
         };
         let peer = Params::read(tls.peer_params().unwrap_or_default(), Side::Server)?;
+        #[cfg(feature = "extension")]
+        let encoded = tls.peer_params().filter(|_| self.extensions.is_some());
+        #[cfg(feature = "extension")]
+        let encoded = encoded.unwrap_or_default().to_vec();
         self.check_ids(&peer)?;
         let (original, acceptable) = (self.handshake.original_version, &client.config.versions);
         negotiation::verify(
@@ -401,6 +413,8 @@ impl Connection {
                 reset_token,
             })?;
         }
+        #[cfg(feature = "extension")]
+        self.read_extension_parameters(&encoded, &peer)?;
         self.apply_params(peer)
     }
 
@@ -459,6 +473,8 @@ impl Connection {
         self.streams.start(&peer, self.version.is_reversed());
         self.path.link.mtu.limit_to(peer.max_udp_payload);
         self.peer = peer;
+        #[cfg(feature = "extension")]
+        self.start_extensions();
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 //! Packets come in through `receive` and `frames`, and leave through `transmit` and `fill`.
 //! `handshake`, `recovery`, `migration`, `timers` and `close` each handle what they name.
 //! `paths`, `path_life`, `path_frames`, `scheduling`, `failover`, `handover` and `announce` add
-//! multipath, and each `psp` its part of QUIC inside PSP.
+//! multipath, and each `psp` its part of QUIC inside PSP. `extend` runs extensions.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -41,6 +41,8 @@ use crate::{
 
 pub(crate) mod announce;
 mod close;
+#[cfg(feature = "extension")]
+mod extend;
 mod failover;
 mod fill;
 mod frames;
@@ -58,6 +60,8 @@ mod scheduling;
 mod timers;
 mod transmit;
 
+#[cfg(feature = "extension")]
+pub use self::extend::Context;
 pub(super) use self::opening::Accepted;
 
 /// A DATAGRAM frame's type and length at their longest.
@@ -97,6 +101,8 @@ pub struct Connection {
     spins: bool,
     rng: fastrand::Rng,
     qlog: Option<Box<Qlog>>,
+    #[cfg(feature = "extension")]
+    extensions: Option<Box<crate::extension::table::Extensions>>,
 }
 
 /// Signals that wait for a packet, or for their moment.
@@ -183,6 +189,8 @@ impl Connection {
             spins: config.spin_bit && rng.u8(..16) > 0,
             rng,
             qlog: qlog.map(|out| Box::new(Qlog::new(out, now, side, id))),
+            #[cfg(feature = "extension")]
+            extensions: None,
             handshake,
             config,
         }
@@ -248,6 +256,8 @@ impl Connection {
         };
         let id_len = path.route.remote_id.id.len();
         let header = (1 + long + id_len + 4 + extension).max(self.psp_headers(id_len));
+        #[cfg(feature = "extension")]
+        let header = header + self.most_spare_room();
         usize::from(size).saturating_sub(header + DATAGRAM_FIELDS + TAG_LEN)
     }
 

@@ -67,6 +67,8 @@ impl Connection {
         let now = setup.now;
         let mut connection = Self::new(setup, transport, handshake, destination);
         connection.path.route.validated = true;
+        #[cfg(feature = "extension")]
+        connection.attach_configured(now);
         connection
             .send_hello(now, ticket)
             .map_err(ConnectError::Tls)?;
@@ -105,7 +107,11 @@ impl Connection {
         handshake.retry_source = retry.map(|ids| ids.retry_source);
         handshake.remote_id = Some(first.source);
 
+        #[cfg(feature = "extension")]
+        let now = setup.now;
         let mut connection = Self::new(setup, transport, handshake, first.source);
+        #[cfg(feature = "extension")]
+        connection.attach_configured(now);
         connection.path.route.validated = validated;
         if let Some((id, token)) = extra_id {
             connection.path.local_ids.add(id, token);
@@ -115,6 +121,8 @@ impl Connection {
 
     /// Starts a TLS handshake in the current version.
     fn send_hello(&mut self, now: Instant, ticket: Option<Ticket>) -> Result<(), rustls::Error> {
+        #[cfg(feature = "extension")]
+        let of_extensions = self.write_extension_parameters();
         let Role::Client(client) = &mut self.handshake.role else {
             return Ok(());
         };
@@ -138,6 +146,8 @@ impl Connection {
             versions: Some(negotiation::information(self.version, &client.offered)),
             psp: self.psp.as_ref().map(|psp| psp.offer()),
             takes_addresses: self.config.max_paths > 1,
+            #[cfg(feature = "extension")]
+            of_extensions,
             ..self.config.params()
         };
         let session = ticket.map(|ticket| ticket.session);

@@ -61,6 +61,11 @@ impl Connection {
             self.with_path(path, |this| this.receive_on_path(now, datagrams));
             self.check_quiet_paths(now);
         }
+        #[cfg(feature = "extension")]
+        if self.extensions.is_some() {
+            self.report_received();
+            self.run_deferred();
+        }
         self.settle_paths(now);
     }
 
@@ -97,6 +102,8 @@ impl Connection {
             None => {}
         }
         self.path.bytes_received += batch.bytes;
+        #[cfg(feature = "extension")]
+        self.begin_batch(now, batch.bytes);
         if !self.lifecycle.is_open() {
             return self.on_packet_after_close();
         }
@@ -187,6 +194,15 @@ impl Connection {
         self.on_short_packet(batch, &group[..len], last)?;
         group.advance(len);
         Ok(count + 1)
+    }
+
+    #[inline]
+    fn decrypts_in_place(&self) -> bool {
+        #[cfg(feature = "extension")]
+        if self.shows_received_payloads() {
+            return true;
+        }
+        self.config.always_in_place
     }
 
     #[inline]
@@ -393,7 +409,7 @@ impl Connection {
         );
         let (header, body) = packet.split_at_mut(fields.header_len);
         let hint = match reversed {
-            _ if self.config.always_in_place => Hint::None,
+            _ if self.decrypts_in_place() => Hint::None,
             true => Hint::Header(fields.stream, fields.offset),
             false => self.predictor.hint(body.len()),
         };
@@ -499,9 +515,10 @@ impl Connection {
             return Ok(());
         };
         let is_newest = number >= space.received.expected();
-        if (!is_newest && space.received.is_duplicate(number))
-            || (header[0] & FIXED_BIT == 0 && !self.config.grease)
-        {
+        let is_duplicate = !is_newest && space.received.is_duplicate(number);
+        #[cfg(feature = "extension")]
+        let is_duplicate = is_duplicate || self.was_recovered(kind, number);
+        if is_duplicate || (header[0] & FIXED_BIT == 0 && !self.config.grease) {
             self.stats.packets_dropped += 1;
             return Ok(());
         }
@@ -552,6 +569,8 @@ impl Connection {
                 RouteId::Alternate(_) => {}
             }
         }
+        #[cfg(feature = "extension")]
+        self.after_packet(packet, contents.ack_eliciting);
         Ok(())
     }
 }

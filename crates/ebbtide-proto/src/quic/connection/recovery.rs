@@ -4,7 +4,11 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use super::Connection;
+#[cfg(feature = "extension")]
+use super::extend::Signal;
 use crate::error::TransportError;
+#[cfg(feature = "extension")]
+use crate::extension::Operation;
 use crate::limits::BASE_MTU;
 use crate::path::Path;
 use crate::path::standing::CAUTIOUS_PROBES;
@@ -17,6 +21,8 @@ use crate::{Event, PathStatus, Side, Transmit, congestion};
 const PERSISTENT_CONGESTION: u32 = 3;
 /// Probe timeouts for which a lost packet may still turn out to have arrived.
 const LATE_ACK_PATIENCE: u32 = 8;
+/// The packets that a probe timeout sends (RFC 9002 §6.2.4).
+const PROBES: u8 = 2;
 /// The most unsent data that writers queue so that a slow path can be used beside a fast one.
 const SLOW_PATH_BACKLOG: u64 = 8 << 20;
 
@@ -51,12 +57,9 @@ impl Connection {
         }
 
         let delay = self.peer_ack_delay(space, ack.delay);
-        let link = &mut self.path.link;
-        let was_guessing = link.rtt.first_sample_at.is_none();
-        let rtt_sample = acked.sample_from.map(|sent_at| {
-            link.rtt
-                .update(now, now.saturating_duration_since(sent_at), delay)
-        });
+        let was_guessing = self.path.link.rtt.first_sample_at.is_none();
+        let sent_at = acked.sample_from;
+        let rtt_sample = sent_at.and_then(|sent_at| self.update_rtt(now, sent_at, delay));
         if space == Space::Data && acked.is_newest {
             self.on_ecn_counts(now, &acked, ecn_before, ack.ecn);
         }
@@ -80,6 +83,8 @@ impl Connection {
                 min_rtt: link.rtt.min,
             });
         }
+        #[cfg(feature = "extension")]
+        self.report_ack(&acked.tally, rtt_sample);
         // §6.2.1: an Initial ACK does not show that the server has validated our address. But
         // the back-off so far made up for a guessed RTT, and must not multiply the measured one.
         let first_sample = was_guessing && rtt_sample.is_some();
@@ -88,6 +93,15 @@ impl Connection {
         }
         self.after_ack(now);
         Ok(())
+    }
+
+    fn update_rtt(&mut self, now: Instant, sent_at: Instant, delay: Duration) -> Option<Duration> {
+        let sample = now.saturating_duration_since(sent_at);
+        #[cfg(feature = "extension")]
+        if self.extensions.is_some() {
+            return self.update_rtt_extended(now, sample, delay);
+        }
+        Some(self.path.link.rtt.update(now, sample, delay))
     }
 
     fn after_ack(&mut self, now: Instant) {
@@ -111,7 +125,7 @@ impl Connection {
     /// What writers should queue: a window of data, or with several paths what all of them send
     /// in two of the longest round trips. With less, a scheduler sees no use for a slow path.
     fn backlog(&self) -> u64 {
-        let window = self.path.link.controller.window();
+        let window = self.path.link.window();
         if self.multipath.is_none() {
             return window;
         }
@@ -120,8 +134,8 @@ impl Connection {
         let longest = self.longest_rtt();
         let (mut windows, mut ahead) = (0, 0.0);
         for link in links {
-            windows += link.controller.window();
-            ahead += link.controller.window() as f64 * longest.div_duration_f64(link.rtt.smoothed);
+            windows += link.window();
+            ahead += link.window() as f64 * longest.div_duration_f64(link.rtt.smoothed);
         }
         window
             .max(windows)
@@ -139,7 +153,7 @@ impl Connection {
     fn review_ack_frequency(&mut self) {
         let needs = |path: &Path| {
             let link = &path.link;
-            let packets = link.controller.window() / u64::from(link.mtu.usable());
+            let packets = link.window() / u64::from(link.mtu.usable());
             (packets, link.rtt.smoothed, link.reordering.packet_threshold)
         };
         let is_busy = |path: &&Path| path.works() && path.link.in_flight > BASE_MTU.into();
@@ -172,14 +186,16 @@ impl Connection {
             .space(space)
             .and_then(|space| space.sent.largest_acked)
             .unwrap_or(0);
-        let link = &mut self.path.link;
         for lost in acked.false_losses.iter().filter(|lost| lost.counted) {
+            let link = &mut self.path.link;
             let delay = now.saturating_duration_since(lost.sent_at);
             if link
                 .reordering
                 .on_false_loss(lost.lost_at, largest - lost.number, delay, &link.rtt)
             {
                 link.controller.on_spurious_loss();
+                #[cfg(feature = "extension")]
+                self.report_signal(Signal::FalseLoss, lost.sent_at);
             }
         }
     }
@@ -197,6 +213,8 @@ impl Connection {
         {
             self.stats.congestion_marks += 1;
             link.controller.on_ecn(now, sent_at);
+            #[cfg(feature = "extension")]
+            self.report_signal(Signal::Mark, sent_at);
         }
     }
 
@@ -234,6 +252,7 @@ impl Connection {
         // As with an MTU probe, a failed test must not end slow start at the initial window.
         let is_congestion = !link.ecn.explains_loss(lost.packets, lost.ecn_marked);
         link.ecn.on_spoiled(lost.ecn_marked);
+        let persistent = losses.longest_outage > persistent_after;
         if let Some((number, sent_at)) = lost.newest.filter(|_| is_congestion) {
             tracing::trace!(packets = lost.packets, newest = number, "packets lost");
             link.reordering.on_loss(now, sent_at, lost.packets);
@@ -243,13 +262,15 @@ impl Connection {
                 sent_at,
                 bytes: lost.bytes,
                 in_flight: link.in_flight,
-                persistent: losses.longest_outage > persistent_after,
+                persistent,
             });
         }
         let mtu_before = link.mtu.confirmed();
         link.mtu.on_lost(now, lost);
         self.on_mtu_update(now, mtu_before);
         self.settle_frames(space, Fate::Lost);
+        #[cfg(feature = "extension")]
+        self.report_loss(lost, is_congestion, persistent);
     }
 
     pub(super) fn on_mtu_update(&mut self, now: Instant, before: u16) {
@@ -343,6 +364,10 @@ impl Connection {
                 }
             }
             SentFrame::NewToken => self.pending.token = None,
+            #[cfg(feature = "extension")]
+            SentFrame::Extension { frame_type, tag } => {
+                self.on_extension_fate(Operation::FrameAcked(frame_type), tag);
+            }
             SentFrame::PspKeys(sequence) => self.psp().receive.on_acked(sequence),
             SentFrame::Path(id, signal) => {
                 self.path_mut(id)
@@ -388,11 +413,19 @@ impl Connection {
             }
             SentFrame::PspKeys(sequence) => self.psp().receive.on_lost(sequence),
             SentFrame::AckFrequency(sequence) => self.ack_requests.on_lost(sequence),
+            #[cfg(feature = "extension")]
+            SentFrame::Extension { frame_type, tag } => {
+                self.on_extension_fate(Operation::FrameLost(frame_type), tag);
+            }
         }
     }
 
     /// §6.2.1, without back-off.
     fn probe_timeout(&self, path: &Path, space: Space) -> Duration {
+        #[cfg(feature = "extension")]
+        if let (Space::Data, Some(timeout)) = (space, path.link.imposed.probe_timeout) {
+            return timeout;
+        }
         let ack_delay = if space == Space::Data {
             self.peer_max_ack_delay()
         } else {
@@ -434,7 +467,7 @@ impl Connection {
     }
 
     /// Whether a space has packets that a probe timeout applies to.
-    fn awaits_ack(&self, path: &Path, space: Space) -> bool {
+    pub(super) fn awaits_ack(&self, path: &Path, space: Space) -> bool {
         (space != Space::Data || self.handshake.confirmed)
             && self
                 .space_on(path, space)
@@ -458,7 +491,10 @@ impl Connection {
         for space in Space::ALL {
             if self.awaits_ack(&self.path, space) {
                 probing = true;
-                self.prepare_probes(space);
+                let probes = PROBES;
+                #[cfg(feature = "extension")]
+                let probes = self.choose_probes(space, probes);
+                self.prepare_probes(space, probes);
             }
         }
         let newest_level = self.handshake.levels.iter_mut().flatten().last();
@@ -467,18 +503,17 @@ impl Connection {
         }
     }
 
-    fn prepare_probes(&mut self, space: Space) {
-        const PROBES: u8 = 2;
+    pub(super) fn prepare_probes(&mut self, space: Space, probes: u8) {
         let has_new_data = self.streams.has_data();
         let Some(packets) = self.handshake.space_or(space, &mut self.path.space) else {
             return;
         };
-        packets.probes = PROBES;
+        packets.probes = probes;
         let mut oldest = Settled {
             frames: Vec::new(),
             keep_boundaries: true,
         };
-        packets.sent.oldest_frames(PROBES.into(), &mut oldest);
+        packets.sent.oldest_frames(probes.into(), &mut oldest);
         for frame in oldest.frames {
             // New data draws an acknowledgement as well as old, and is never wasted.
             if !(has_new_data && matches!(frame, SentFrame::Stream(_))) {

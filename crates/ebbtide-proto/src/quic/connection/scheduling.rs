@@ -140,7 +140,10 @@ impl Connection {
         let run = if has_company { MIN_RUN.min(waiting) } else { 0 };
         self.survey(|path| path.room(now, run));
         let multipath = self.multipath.as_mut()?;
-        let burst = multipath.scheduler.pick(&multipath.views, waiting)?;
+        let burst = multipath.scheduler.pick(&multipath.views, waiting);
+        #[cfg(feature = "extension")]
+        let burst = self.choose_path(burst, waiting);
+        let (burst, multipath) = (burst?, self.multipath.as_ref()?);
         let room = multipath
             .views
             .iter()
@@ -167,7 +170,7 @@ impl Connection {
             },
             rtt: path.link.rtt.smoothed,
             min_rtt: path.link.rtt.min,
-            window: path.link.controller.window(),
+            window: path.link.window(),
             in_flight: path.link.in_flight,
             room: room(path),
         });

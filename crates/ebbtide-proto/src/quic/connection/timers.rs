@@ -10,7 +10,7 @@ use crate::path::Path;
 /// The moments that deadlines count from.
 #[derive(Debug)]
 pub(super) struct Clock {
-    created: Instant,
+    pub(super) created: Instant,
     /// The last packet received, or the first ack-eliciting one sent after it (RFC 9000 §10.1).
     idle_since: Instant,
     sent_since_received: bool,
@@ -70,6 +70,8 @@ impl Connection {
             self.clock.trim_at,
             self.psp.as_ref().and_then(|psp| psp.deadline()),
             self.handover().and_then(|handover| handover.deadline()),
+            #[cfg(feature = "extension")]
+            self.extensions.as_ref().and_then(|all| all.deadline()),
         ];
         let of_paths = self.all_paths().filter_map(|path| self.path_deadline(path));
         deadlines.into_iter().flatten().chain(of_paths).min()
@@ -103,6 +105,8 @@ impl Connection {
     /// [`poll_transmit`](Self::poll_transmit). A call at any other time is harmless.
     pub fn handle_timeout(&mut self, now: Instant) {
         let due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= now);
+        #[cfg(feature = "extension")]
+        self.set_extension_time(now);
         // A caller whose socket is full never gets as far as `poll_transmit`.
         self.close_if_delivered(now);
         if !self.lifecycle.is_open() {
@@ -130,6 +134,8 @@ impl Connection {
             }
         }
         self.for_paths(|_, path| path.is_routed(), |this| this.on_path_timeout(now));
+        #[cfg(feature = "extension")]
+        self.on_extension_timeout(now);
         self.settle_paths(now);
     }
 

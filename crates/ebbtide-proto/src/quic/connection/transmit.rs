@@ -50,6 +50,19 @@ impl Connection {
         buffer: &mut [u8],
         max_segments: usize,
     ) -> Option<Transmit> {
+        #[cfg(feature = "extension")]
+        if self.extensions.is_some() {
+            return self.poll_extended(now, buffer, max_segments);
+        }
+        self.next_transmit(now, buffer, max_segments)
+    }
+
+    pub(super) fn next_transmit(
+        &mut self,
+        now: Instant,
+        buffer: &mut [u8],
+        max_segments: usize,
+    ) -> Option<Transmit> {
         let len = buffer.len().min(MAX_BATCH_BYTES);
         let buffer = Some(&mut buffer[..len]).filter(|_| len >= BASE_MTU.into())?;
         self.path.link.mtu.limit_to(len as u64);
@@ -450,6 +463,8 @@ impl Connection {
         } else {
             noise & SPIN_BIT != 0
         };
+        #[cfg(feature = "extension")]
+        let spin = kind == PacketKind::OneRtt && self.choose_spin(spin);
         let phase = self.keys.as_ref().is_some_and(|keys| keys.phase());
         let unacked = self.space(kind.space()).map_or(0, |s| {
             s.sent.next_number() - s.sent.largest_acked.unwrap_or(0)
@@ -561,6 +576,8 @@ impl Connection {
                 },
             );
         }
+        #[cfg(feature = "extension")]
+        self.show_sent(packet, (draft, built), traits);
         // RFC 9002 §2 counts padded ACKs as in flight too. We send those only in the handshake,
         // where nothing might ever acknowledge them and take them out again.
         let traits = Traits {
@@ -591,6 +608,8 @@ impl Connection {
 
     fn transmit(&mut self, route: RouteId, len: usize, segment_size: usize, ecn: Ecn) -> Transmit {
         self.path.bytes_sent += len as u64;
+        #[cfg(feature = "extension")]
+        self.report_sent(len);
         let route = self.path.get(route);
         route.bytes_sent += len as u64;
         Transmit {

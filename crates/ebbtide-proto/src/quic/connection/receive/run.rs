@@ -29,7 +29,7 @@ impl Connection {
             && batch.route == Some(RouteId::Current)
             && self.path.is_live()
             && self.qlog.is_none()
-            && !self.config.always_in_place;
+            && !self.decrypts_in_place();
         let (chunk, lead) = match opened.landing.as_ref().ok().filter(|_| ordinary)? {
             Landing::Landed(landed)
                 if landed.alone && matches!(landed.arrival, Arrival::InPlace) =>

@@ -21,6 +21,10 @@ impl Connection {
         if size < MIN_PACKET || self.qlog.is_some() {
             return None;
         }
+        #[cfg(feature = "extension")]
+        if self.shapes_packets() {
+            return None;
+        }
         let sent = &mut self.path.space.sent;
         let form = Form {
             key: &self.keys.as_ref()?.send.packet,
