@@ -1,0 +1,9 @@
+//! Plugins on simulated connections.
+
+mod faulty;
+mod fec;
+mod loading;
+mod operations;
+mod shipped;
+mod support;
+mod tutorial;
