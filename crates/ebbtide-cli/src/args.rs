@@ -48,6 +48,10 @@ pub(crate) enum Command {
         /// The token file; made if it is missing
         file: PathBuf,
     },
+    /// List, inspect and write protocol plugins
+    #[cfg(feature = "plugins")]
+    #[command(subcommand)]
+    Plugin(crate::plugin::Command),
     /// Print a shell's completion script
     Completions {
         /// The shell to complete for
@@ -248,6 +252,10 @@ pub(crate) struct CommonArgs {
     /// Inside PSP, show observers stream IDs and offsets to save a copy, if the peer asks too
     #[arg(long)]
     pub(crate) psp_clear_header: bool,
+    /// Extend QUIC connections with a plugin; repeatable. See `ebbtide plugin list`
+    #[cfg(feature = "plugins")]
+    #[arg(long, value_name = "NAME|FILE[:KEY=VALUE,...]")]
+    pub(crate) plugin: Vec<crate::plugin::Spec>,
     /// Write a qlog trace of each connection into this folder [default: $QLOGDIR]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(crate) qlog: Option<PathBuf>,

@@ -29,6 +29,8 @@ pub(crate) enum Kind {
     NotFound,
     Http,
     Protocol,
+    #[cfg(feature = "plugins")]
+    Plugin,
     Exists,
     Busy,
     Changed,

@@ -8,6 +8,8 @@ mod files;
 mod forward;
 mod limits;
 mod perf;
+#[cfg(feature = "plugins")]
+mod plugin;
 mod protocol;
 mod psp;
 mod serve;
@@ -58,6 +60,8 @@ fn run(command: Command) -> Result<()> {
         Command::Vpn(args) => block_on(vpn::run(args)),
         Command::Cert(args) => tls::generate::run(&args),
         Command::Token { file } => token::run(&file),
+        #[cfg(feature = "plugins")]
+        Command::Plugin(command) => plugin::run(command),
         Command::Completions { shell } => completions(shell),
     }
 }

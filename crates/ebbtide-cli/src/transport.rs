@@ -30,6 +30,8 @@ pub(crate) fn config(args: &CommonArgs) -> Result<TransportConfig> {
     if let Some(bytes) = args.max_udp_payload {
         config.max_udp_payload(bytes);
     }
+    #[cfg(feature = "plugins")]
+    crate::plugin::install(&args.plugin, &mut config)?;
     if let Some(folder) = args.qlog.clone().or_else(|| path_from_env("QLOGDIR")) {
         fs::create_dir_all(&folder).map_err(|error| Error::file("create", &folder, &error))?;
         config.qlog(move |side, id| {

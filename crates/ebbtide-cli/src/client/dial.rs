@@ -354,6 +354,8 @@ impl Dialer {
                     let (name, address) =
                         (transport::name(&connection), connection.remote_address());
                     console::detail(format_args!("connected to {address} over {name}"));
+                    #[cfg(feature = "plugins")]
+                    crate::plugin::note_inactive(&connection);
                     self.paths.spread(&connection, way, server, addresses);
                     if let Some(controls) = connection.tcpls() {
                         if let Some(program) = self.program.clone() {

@@ -23,8 +23,6 @@ pub(crate) struct Report {
     pub(crate) seconds: f64,
     pub(crate) bits_per_second: f64,
     longest_stall_ms: f64,
-    /// Part of the format, although this build has no plugins to name.
-    plugins: [String; 0],
 }
 
 impl Report {
@@ -40,7 +38,6 @@ impl Report {
             seconds,
             bits_per_second: (bytes as f64 * 8.0 / seconds.max(1e-9)).round(),
             longest_stall_ms: milliseconds(progress.longest_stall()),
-            plugins: [],
         }
     }
 
@@ -67,6 +64,7 @@ pub(crate) struct Usage {
     pub(crate) key_exchange: Option<String>,
     pub(crate) bytes_copied: u64,
     pub(crate) paths: Vec<Path>,
+    pub(crate) plugins: Vec<String>,
     #[serde(
         skip_serializing_if = "Option::is_none",
         serialize_with = "psp::serialize"
@@ -101,6 +99,10 @@ impl Usage {
                 .map(tls::key_exchange_name),
             bytes_copied: stats.bytes_copied,
             paths: paths.collect(),
+            #[cfg(feature = "plugins")]
+            plugins: connection.extensions(),
+            #[cfg(not(feature = "plugins"))]
+            plugins: Vec::new(),
             psp: stats.psp,
         }
     }

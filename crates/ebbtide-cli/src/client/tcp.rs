@@ -83,6 +83,8 @@ impl Connector {
         );
         let stream = self.handshake(server, stream).await.map_err(failed)?;
         let session = stream.get_ref().1;
+        #[cfg(feature = "plugins")]
+        crate::plugin::note_tcp();
         let usage = Usage {
             transport: Some("tls".into()),
             cipher: session
@@ -92,6 +94,7 @@ impl Connector {
                 .negotiated_key_exchange_group()
                 .map(|group| tls::key_exchange_name(group.name())),
             bytes_copied: 0,
+            plugins: Vec::new(),
             paths: vec![Path::new(local, remote, 0, rtt)],
             psp: None,
         };

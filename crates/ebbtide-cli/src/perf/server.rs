@@ -44,6 +44,10 @@ pub(super) async fn serve(endpoint: &Endpoint, credentials: Arc<Credentials>) {
 }
 
 async fn converse(connection: Connection, credentials: &Credentials) -> Result<(), BoxError> {
+    #[cfg(feature = "plugins")]
+    if connection.carrier() != ebbtide::Carrier::Quic {
+        crate::plugin::note_tcp();
+    }
     if credentials.needs_token() {
         let token = timeout(limits::CONNECT_TIMEOUT, receive_token(&connection))
             .await

@@ -108,7 +108,10 @@ impl Server {
         let Some(hello) = self.drained.run_until_cancelled(hello).await else {
             return Ok(());
         };
-        let accepted = match hello?? {
+        let hello = hello??;
+        #[cfg(feature = "plugins")]
+        crate::plugin::note_tcp();
+        let accepted = match hello {
             Hello::Tcpls(read) => {
                 let serving = self.endpoint.serve_tcp(stream, &read);
                 return Ok(self

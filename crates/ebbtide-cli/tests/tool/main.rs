@@ -10,6 +10,8 @@ mod forward;
 mod http;
 mod paths;
 mod perf;
+#[cfg(feature = "plugins")]
+mod plugins;
 mod psp;
 mod support;
 mod tcpls;
