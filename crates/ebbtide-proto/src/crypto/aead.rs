@@ -31,26 +31,8 @@ pub enum Cipher {
 }
 
 impl Cipher {
-    /// All that this build has.
-    pub const ALL: &[Self] = &[
-        Self::Aes128,
-        Self::Aes256,
-        Self::ChaCha20,
-        #[cfg(feature = "insecure-null-cipher")]
-        Self::Insecure(InsecureCipher::Null),
-        #[cfg(feature = "insecure-null-cipher")]
-        Self::Insecure(InsecureCipher::NullAesHeaders),
-        #[cfg(feature = "insecure-null-cipher")]
-        Self::Insecure(InsecureCipher::NullChaCha20Headers),
-        #[cfg(feature = "insecure-null-cipher")]
-        Self::Insecure(InsecureCipher::NoEncryption),
-        #[cfg(feature = "insecure-null-cipher")]
-        Self::Insecure(InsecureCipher::Aes128BareHeaders),
-        #[cfg(feature = "insecure-null-cipher")]
-        Self::Insecure(InsecureCipher::Aes256BareHeaders),
-        #[cfg(feature = "insecure-null-cipher")]
-        Self::Insecure(InsecureCipher::ChaCha20BareHeaders),
-    ];
+    /// The ciphers of TLS 1.3. No feature adds to them.
+    pub const ALL: &[Self] = &[Self::Aes128, Self::Aes256, Self::ChaCha20];
 
     /// What to list in a provider's `cipher_suites`.
     pub fn suite(self) -> SupportedCipherSuite {

@@ -1,5 +1,5 @@
-//! Certificate compression (RFC 8879): rustls's codecs, used only where they pay, and with a bound
-//! on the memory that a peer can have them take.
+//! Certificate compression (RFC 8879): rustls's codecs, kept away from short chains, and with a
+//! bound on the memory that a peer can have them take.
 
 use std::fmt::Debug;
 
@@ -50,7 +50,8 @@ impl CertCompressor for Frugal {
         // rustls caches four results. With more chains than that, clients could make a server run
         // the slow level for each handshake.
         let output = self.0.compress(input, CompressionLevel::Interactive)?;
-        // Keys and signatures do not compress, and must not grow past the limit either.
+        // Keys and signatures may grow by a few bytes. That is sent all the same, if it fits, since
+        // rustls caches no refusal and would have us try again at each handshake.
         let fits = COMPRESSED_FIELDS + output.len() <= TLS_MESSAGE_BYTES;
         fits.then_some(output).ok_or(CompressionFailed)
     }

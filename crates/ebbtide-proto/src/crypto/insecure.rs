@@ -46,7 +46,8 @@ pub enum InsecureCipher {
 }
 
 impl InsecureCipher {
-    const ALL: [Self; 7] = [
+    /// Every one of them.
+    pub const ALL: [Self; 7] = [
         Self::Null,
         Self::NullAesHeaders,
         Self::NullChaCha20Headers,

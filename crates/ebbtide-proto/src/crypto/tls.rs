@@ -331,8 +331,10 @@ impl Session {
 }
 
 pub(super) fn cipher_of(suite: CipherSuite) -> Option<Cipher> {
-    let mut ciphers = Cipher::ALL.iter().copied();
-    ciphers.find(|cipher| cipher.suite().suite() == suite)
+    let ciphers = Cipher::ALL.iter().copied();
+    #[cfg(feature = "insecure-null-cipher")]
+    let ciphers = ciphers.chain(super::insecure::InsecureCipher::ALL.map(Cipher::Insecure));
+    { ciphers }.find(|cipher| cipher.suite().suite() == suite)
 }
 
 /// The secrets that we keep, with each server's right after its client's.

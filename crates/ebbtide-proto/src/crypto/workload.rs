@@ -10,13 +10,16 @@ use crate::wire::header::TAG_LEN;
 use crate::wire::protected::Mask;
 
 const HEADER_LEN: usize = 16;
-/// A STREAM frame's fields, which follow its data.
+/// A STREAM frame's fields.
 const FIELDS_LEN: usize = 6;
 
 /// One batch of packets, on which to time the calls that a bulk transfer makes to the cipher.
+///
+/// It serves `ebbtide crypto`, and may change in any release.
 pub struct Workload {
     keys: Keys,
     size: usize,
+    is_reversed: bool,
     /// The stream's bytes, at either end.
     stream: Vec<u8>,
     batch: Vec<u8>,
@@ -25,17 +28,18 @@ pub struct Workload {
 
 impl Workload {
     /// As many packets of `size` bytes as one send carries. The size is at least 1200.
-    pub fn new(cipher: Cipher, backend: CryptoBackend, size: u16) -> Self {
+    pub fn new(version: Version, cipher: Cipher, backend: CryptoBackend, size: u16) -> Self {
         let size = usize::from(size.max(BASE_MTU));
         let packets = (MAX_BATCH_BYTES / size).max(1);
         let suite = Suite {
-            version: Version::Reverso,
+            version,
             cipher,
             backend,
         };
         Self {
             keys: suite.keys(&super::random::<32>()),
             size,
+            is_reversed: version.is_reversed(),
             stream: vec![0xeb; packets * size],
             batch: vec![0; packets * size],
             masks: vec![Mask::default(); packets],
@@ -52,7 +56,12 @@ impl Workload {
         let data = self.stream.chunks(self.payload_len() - FIELDS_LEN);
         for (number, (packet, data)) in (0u64..).zip(self.batch.chunks_mut(self.size).zip(data)) {
             let key = &self.keys.packet;
-            key.seal_from(number.into(), packet, HEADER_LEN, data);
+            if self.is_reversed {
+                key.seal_from(number.into(), packet, HEADER_LEN, data);
+            } else {
+                packet[HEADER_LEN + FIELDS_LEN..][..data.len()].copy_from_slice(data);
+                key.seal(number, packet, HEADER_LEN);
+            }
         }
     }
 
@@ -78,8 +87,9 @@ impl Workload {
     pub fn protect_headers(&mut self) {
         let layout = Layout {
             pn_offset: 9,
-            header_len: HEADER_LEN,
-            extended: true,
+            // A standard header ends with a packet number of two bytes.
+            header_len: if self.is_reversed { HEADER_LEN } else { 11 },
+            extended: self.is_reversed,
         };
         for (packet, mask) in self.batch.chunks(self.size).zip(&mut self.masks) {
             *mask = *layout.sample(packet);

@@ -17,6 +17,7 @@ fn asking_for(suite: SupportedCipherSuite) -> CryptoProvider {
 
 #[test]
 fn no_default_offers_more_than_the_three_of_tls_1_3() {
+    assert_eq!(Cipher::ALL.len(), 3);
     for provider in [ebbtide_proto::tls::provider(), provider()] {
         let suites = provider
             .cipher_suites
@@ -48,7 +49,6 @@ mod default_build {
 
     #[test]
     fn the_null_cipher_is_not_accepted() {
-        assert_eq!(Cipher::ALL.len(), 3);
         let mut ends = Ends::new();
         ends.client = asking_for(noop());
         assert_eq!(ends.work().cipher, Cipher::Aes128);
@@ -93,6 +93,10 @@ mod insecure_build {
 
     use super::*;
 
+    fn insecure() -> [Cipher; 7] {
+        InsecureCipher::ALL.map(Cipher::Insecure)
+    }
+
     fn agreed(cipher: Cipher) -> Ends {
         let mut ends = Ends::new();
         (ends.client, ends.server) = (asking_for(cipher.suite()), asking_for(cipher.suite()));
@@ -102,7 +106,7 @@ mod insecure_build {
     #[test]
     fn each_is_used_only_if_both_ends_ask() {
         assert_eq!(Cipher::Insecure(InsecureCipher::Null).suite().suite(), NOOP);
-        for &cipher in &Cipher::ALL[3..] {
+        for cipher in insecure() {
             assert_eq!(agreed(cipher).work().cipher, cipher);
             let mut ends = agreed(cipher);
             ends.server = provider();
@@ -115,7 +119,7 @@ mod insecure_build {
 
     #[test]
     fn each_survives_loss_and_key_updates() {
-        for &cipher in &Cipher::ALL[3..] {
+        for cipher in insecure() {
             agreed(cipher).survive_loss(3);
             let mut sim = agreed(cipher).sim(1, Conditions::default());
             sim.transport(|config| config.key_update_interval(20));
@@ -128,7 +132,7 @@ mod insecure_build {
     #[test]
     fn each_leaves_out_what_its_name_says_and_no_more() {
         const TEXT: &[u8] = b"for all to read";
-        for &cipher in Cipher::ALL {
+        for cipher in Cipher::ALL.iter().copied().chain(insecure()) {
             let name = cipher.to_string();
             let mut sim = agreed(cipher).sim(1, Conditions::default());
             sim.client_config.versions(&[Version::V1]);
