@@ -8,11 +8,14 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, ValueHint};
 use ebbtide::scheduler::Policy;
+use ebbtide::{Cipher, CryptoBackend};
 
 use crate::client::{PathSpec, Url};
+use crate::crypto::CryptoArgs;
 use crate::error::Error;
 use crate::forward::ForwardArgs;
 use crate::tls::Pin;
+use crate::tls::algorithms::{Choice, Group, KeyKind};
 use crate::tunnel::Target;
 use crate::units::{parse_seconds, parse_size};
 use crate::vpn::VpnArgs;
@@ -41,6 +44,8 @@ pub(crate) enum Command {
     Forward(ForwardArgs),
     /// Run or join an IP tunnel on a TUN device
     Vpn(VpnArgs),
+    /// Measure what ciphers, key exchanges and signatures cost on this machine
+    Crypto(CryptoArgs),
     /// Make a self-signed certificate and its key, and print the pin
     Cert(CertArgs),
     /// Append a random token to a file that only its owner can read, and print it
@@ -150,14 +155,9 @@ pub(crate) struct PerfArgs {
 #[derive(Args)]
 pub(crate) struct CertArgs {
     /// The kind of key
-    #[arg(
-        long,
-        value_name = "NAME",
-        value_enum,
-        ignore_case = true,
-        default_value_t
-    )]
-    pub(crate) algorithm: KeyAlgorithm,
+    #[arg(long, value_name = "NAME", default_value = "ecdsa-p256")]
+    #[arg(value_parser = Choice::<KeyKind>::parser())]
+    pub(crate) algorithm: Choice<KeyKind>,
     /// A host name or address to certify; repeatable [default: localhost, 127.0.0.1 and ::1]
     #[arg(long, value_name = "HOST")]
     pub(crate) name: Vec<String>,
@@ -216,6 +216,10 @@ pub(crate) struct ClientArgs {
     /// connect, 10 minutes once under way]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     pub(crate) timeout: Option<Duration>,
+    /// Pad QUIC's first flight, so that a large certificate needs no extra round trip; 4800 suits
+    /// ML-DSA-65
+    #[arg(long, value_name = "BYTES", value_parser = parse_padding)]
+    pub(crate) pad_hello: Option<u16>,
     /// Over TCPLS, ask the server to use the eBPF congestion controller in this object file
     #[arg(long, value_name = "FILE")]
     pub(crate) offer_ebpf: Option<PathBuf>,
@@ -235,8 +239,12 @@ pub(crate) struct CommonArgs {
     #[arg(long, value_name = "FILE")]
     pub(crate) token_file: Option<PathBuf>,
     /// The cipher that a client insists on, or that a server picks whenever it is offered
-    #[arg(long, value_name = "NAME", value_enum)]
-    pub(crate) cipher: Option<CipherChoice>,
+    #[arg(long, value_name = "NAME", value_parser = Choice::<Cipher>::parser().map(|it| it.value))]
+    pub(crate) cipher: Option<Cipher>,
+    /// The only key exchanges to use, separated by commas [default: all, X25519MLKEM768 first]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    #[arg(value_parser = Choice::<Group>::parser().map(|it| it.value))]
+    pub(crate) kx: Vec<Group>,
     /// The library that encrypts packets and records
     #[arg(long, value_name = "NAME", value_enum, default_value_t)]
     pub(crate) crypto_backend: BackendChoice,
@@ -328,13 +336,6 @@ pub(crate) enum TransportChoice {
     Psp,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(crate) enum CipherChoice {
-    Aes128,
-    Aes256,
-    Chacha20,
-}
-
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub(crate) enum BackendChoice {
     #[default]
@@ -343,30 +344,22 @@ pub(crate) enum BackendChoice {
     Ring,
 }
 
+impl From<BackendChoice> for CryptoBackend {
+    fn from(choice: BackendChoice) -> Self {
+        match choice {
+            BackendChoice::Auto => Self::Auto,
+            BackendChoice::AwsLc => Self::AwsLc,
+            BackendChoice::Ring => Self::Ring,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub(crate) enum CongestionChoice {
     #[default]
     Cubic,
     Bbr,
     Reno,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub(crate) enum KeyAlgorithm {
-    #[default]
-    #[value(aliases = ["ecdsa", "p256"])]
-    EcdsaP256,
-    #[value(alias = "p384")]
-    EcdsaP384,
-    #[value(alias = "p521")]
-    EcdsaP521,
-    Ed25519,
-    #[value(name = "rsa-2048", aliases = ["rsa", "rsa2048"])]
-    Rsa2048,
-    #[value(name = "rsa-3072", alias = "rsa3072")]
-    Rsa3072,
-    #[value(name = "rsa-4096", alias = "rsa4096")]
-    Rsa4096,
 }
 
 /// The name by which the command line knows `value`.
@@ -395,6 +388,11 @@ fn parse_udp_payload(text: &str) -> Result<u16, &'static str> {
         .ok()
         .filter(|bytes| (1200..=65527).contains(bytes))
         .ok_or("QUIC allows 1200 to 65527 bytes")
+}
+
+fn parse_padding(text: &str) -> Result<u16, &'static str> {
+    let size = Some(parse_size(text)?).filter(|bytes| *bytes <= 12_000);
+    Ok(size.ok_or("a first flight has at most 12000 bytes")? as u16)
 }
 
 fn parse_user_timeout(text: &str) -> Result<Duration, &'static str> {

@@ -3,6 +3,7 @@
 mod args;
 mod client;
 mod console;
+mod crypto;
 mod error;
 mod files;
 mod forward;
@@ -58,6 +59,7 @@ fn run(command: Command) -> Result<()> {
         Command::Perf(args) => block_on(perf::run(args)),
         Command::Forward(args) => block_on(forward::run(args)),
         Command::Vpn(args) => block_on(vpn::run(args)),
+        Command::Crypto(args) => block_on(crypto::run(args)),
         Command::Cert(args) => tls::generate::run(&args),
         Command::Token { file } => token::run(&file),
         #[cfg(feature = "plugins")]

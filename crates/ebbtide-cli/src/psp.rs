@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 use socket2::Type;
 
-use crate::args::{ClientArgs, CommonArgs, ServerArgs, TransportChoice, name_of};
+use crate::args::{ClientArgs, CommonArgs, ServerArgs, TransportChoice};
 use crate::client::Origin;
 use crate::error::{Error, Kind, Result};
 use crate::serve::host;
@@ -21,9 +21,9 @@ pub(crate) fn client_config(client: &ClientArgs, common: &CommonArgs) -> Result<
         }
         false => return Ok(None),
         true if client.paths.len() > 1 => "PSP uses one path; give --path at most once",
-        true if common
-            .cipher
-            .is_some_and(|cipher| !name_of(cipher).starts_with("aes")) =>
+        true if common.cipher.is_some_and(|cipher| {
+            !matches!(cipher, ebbtide::Cipher::Aes128 | ebbtide::Cipher::Aes256)
+        }) =>
         {
             "PSP has only AES; use --cipher aes128 or aes256"
         }

@@ -6,11 +6,9 @@ use std::path::PathBuf;
 
 use ebbtide::congestion::Algorithm;
 use ebbtide::psp::Status;
-use ebbtide::{
-    Carrier, ConfigError, Connection, CryptoBackend, Endpoint, Side, TransportConfig, VarInt, tcpls,
-};
+use ebbtide::{Carrier, ConfigError, Connection, Endpoint, Side, TransportConfig, VarInt, tcpls};
 
-use crate::args::{BackendChoice, CommonArgs, CongestionChoice, name_of};
+use crate::args::{CommonArgs, CongestionChoice, name_of};
 use crate::error::{Error, Result};
 use crate::{console, limits};
 
@@ -22,11 +20,7 @@ pub(crate) fn config(args: &CommonArgs) -> Result<TransportConfig> {
         CongestionChoice::Reno => Algorithm::NewReno,
     });
     config.scheduler(args.scheduler).tcpls(tcpls_config(args));
-    config.crypto_backend(match args.crypto_backend {
-        BackendChoice::Auto => CryptoBackend::Auto,
-        BackendChoice::AwsLc => CryptoBackend::AwsLc,
-        BackendChoice::Ring => CryptoBackend::Ring,
-    });
+    config.crypto_backend(args.crypto_backend.into());
     if let Some(bytes) = args.max_udp_payload {
         config.max_udp_payload(bytes);
     }

@@ -23,7 +23,7 @@ use super::fault::Fault;
 use super::link::Link;
 use super::paths::Paths;
 use super::{tcp, tcpls};
-use crate::args::{CipherChoice, ClientArgs, CommonArgs, TransportChoice};
+use crate::args::{ClientArgs, CommonArgs, TransportChoice};
 use crate::error::{Error, Kind, Result};
 use crate::token::Token;
 use crate::{console, limits, psp, tls, transport, tunnel};
@@ -65,7 +65,7 @@ impl Patience {
 pub(crate) struct Dialer {
     pub(crate) patience: Patience,
     pub(crate) token: Option<Token>,
-    cipher: Option<CipherChoice>,
+    cipher: Option<ebbtide::Cipher>,
     paths: Paths,
     /// For QUIC and for TCPLS.
     config: ClientConfig,
@@ -127,6 +127,7 @@ impl Dialer {
 
         let mut config = ClientConfig::new(Arc::new(tls.clone())).map_err(transport::refused)?;
         config.alpn(&[alpn]).transport_config(Arc::new(settings));
+        config.pad_first_flight(client.pad_hello.unwrap_or(0));
         config.versions(match client.transport {
             TransportChoice::Auto | TransportChoice::Tcpls | TransportChoice::Psp => {
                 &[Version::Reverso, Version::V1, Version::V2]

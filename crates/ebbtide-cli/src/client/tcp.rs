@@ -27,14 +27,13 @@ use super::dial::staggered;
 use super::fault::Fault;
 use super::paths::Paths;
 use super::report::{Path, Usage};
-use crate::args::CipherChoice;
 use crate::protocol::{self, Body, BoxError};
 use crate::{limits, tls};
 
 #[derive(Clone)]
 pub(super) struct Connector {
     tls: TlsConnector,
-    cipher: Option<CipherChoice>,
+    cipher: Option<ebbtide::Cipher>,
     paths: Paths,
     idle_timeout: Duration,
 }
@@ -42,10 +41,12 @@ pub(super) struct Connector {
 impl Connector {
     pub(super) fn new(
         mut tls: rustls::ClientConfig,
-        cipher: Option<CipherChoice>,
+        cipher: Option<ebbtide::Cipher>,
         paths: Paths,
         idle_timeout: Duration,
     ) -> Self {
+        // The library bounds Brotli's window only in connections of its own.
+        tls.cert_decompressors = vec![rustls::compress::ZLIB_DECOMPRESSOR];
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Self {
             tls: Arc::new(tls).into(),

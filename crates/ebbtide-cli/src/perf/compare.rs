@@ -1,23 +1,17 @@
 //! A bare `perf`: each transport in turn, against a server on a second thread.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
-use std::sync::Arc;
-use std::thread;
-
-use ebbtide::{Endpoint, EndpointConfig, ServerConfig};
 use serde_json::json;
-use tokio_util::sync::CancellationToken;
 
 use super::client::{Load, measure};
-use super::{ALPN, DONE, server, table};
+use super::{ALPN, LocalServer, table};
 use crate::args::{ClientArgs, CommonArgs, PerfArgs, TransportChoice};
 use crate::client::Origin;
 use crate::client::dial::Dialer;
 use crate::error::{Error, Result};
-use crate::serve::host::{Credentials, bind, quic_config};
+use crate::serve::host::{Credentials, quic_config};
 use crate::signals::Stop;
-use crate::tls::{self, Identity, Pin};
-use crate::{console, limits, transport};
+use crate::tls::{self, Identity};
+use crate::{console, limits};
 
 pub(super) async fn run(args: &PerfArgs, stop: &mut Stop) -> Result<()> {
     let CommonArgs {
@@ -43,7 +37,9 @@ pub(super) async fn run(args: &PerfArgs, stop: &mut Stop) -> Result<()> {
         ],
         named => vec![named],
     };
-    let server = LocalServer::start(&args.common)?;
+    let credentials = Credentials::fixed(Identity::temporary()?);
+    let tls = tls::server_config(credentials.clone(), None, &args.common)?;
+    let server = LocalServer::start(quic_config(tls, &args.common)?, credentials.clone(), None)?;
     let origin = Origin {
         host: server.address.ip().to_string(),
         port: server.address.port(),
@@ -54,7 +50,7 @@ pub(super) async fn run(args: &PerfArgs, stop: &mut Stop) -> Result<()> {
     let mut results = Vec::new();
     for transport in transports {
         let client = ClientArgs {
-            pin: vec![server.pin],
+            pin: vec![credentials.pin()],
             transport,
             ..args.client.clone()
         };
@@ -71,70 +67,4 @@ pub(super) async fn run(args: &PerfArgs, stop: &mut Stop) -> Result<()> {
         results.push(report);
     }
     console::result(&table(&results), &json!({ "ok": true, "results": results }))
-}
-
-/// Runs until dropped.
-struct LocalServer {
-    address: SocketAddr,
-    pin: Pin,
-    stop: CancellationToken,
-    thread: Option<thread::JoinHandle<()>>,
-}
-
-impl LocalServer {
-    fn start(common: &CommonArgs) -> Result<Self> {
-        let failed = |error| Error::io("cannot start a server on loopback", &error);
-        let credentials = Credentials::fixed(Identity::temporary()?);
-        let mut config = quic_config(
-            tls::server_config(credentials.clone(), None, common.cipher)?,
-            common,
-        )?;
-        config.alpn(&[ALPN]);
-        let (socket, listener) = bind((Ipv4Addr::LOCALHOST, 0).into(), false).map_err(failed)?;
-        let (address, pin) = (socket.local_addr().map_err(failed)?, credentials.pin());
-        let stop = CancellationToken::new();
-        let serving = serve(socket, listener, config, credentials, stop.clone());
-        let thread = thread::Builder::new()
-            .name("perf server".into())
-            .spawn(move || {
-                if let Err(error) = crate::block_on(serving) {
-                    console::error(&error);
-                }
-            });
-        Ok(Self {
-            address,
-            pin,
-            stop,
-            thread: Some(thread.map_err(failed)?),
-        })
-    }
-}
-
-impl Drop for LocalServer {
-    fn drop(&mut self) {
-        self.stop.cancel();
-        // Waiting lets it finish its qlog files. A panic there has printed itself.
-        let _ = self.thread.take().map(thread::JoinHandle::join);
-    }
-}
-
-async fn serve(
-    socket: UdpSocket,
-    listener: TcpListener,
-    config: ServerConfig,
-    credentials: Arc<Credentials>,
-    stop: CancellationToken,
-) -> Result<()> {
-    let endpoint = Endpoint::new(EndpointConfig::default(), Some(config), socket)
-        .and_then(|endpoint| endpoint.listen_tcp(listener).map(|_| endpoint))
-        .and_then(|endpoint| {
-            endpoint
-                .listen_psp(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?)
-                .map(|_| endpoint)
-        })
-        .map_err(|error| Error::io("cannot start a server on loopback", &error))?;
-    stop.run_until_cancelled(server::serve(&endpoint, credentials))
-        .await;
-    transport::close(&endpoint, DONE).await;
-    Ok(())
 }

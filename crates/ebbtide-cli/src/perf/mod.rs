@@ -8,6 +8,7 @@
 
 mod client;
 mod compare;
+mod local;
 mod server;
 
 use std::sync::LazyLock;
@@ -16,6 +17,7 @@ use bytes::Bytes;
 use ebbtide::VarInt;
 
 use self::client::Load;
+pub(crate) use self::local::LocalServer;
 use crate::args::{PerfArgs, ServerArgs};
 use crate::client::dial::Dialer;
 use crate::client::report::Report;
@@ -23,8 +25,8 @@ use crate::error::{Error, Result};
 use crate::signals::Stop;
 use crate::{console, limits, units};
 
-const ALPN: &[u8] = b"perf";
-const DONE: VarInt = VarInt::from_u32(0);
+pub(crate) const ALPN: &[u8] = b"perf";
+pub(crate) const DONE: VarInt = VarInt::from_u32(0);
 const UNAUTHORIZED: VarInt = VarInt::from_u32(401);
 
 pub(crate) async fn run(args: PerfArgs) -> Result<()> {

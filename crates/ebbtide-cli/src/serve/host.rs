@@ -65,11 +65,7 @@ impl Host {
         }
         psp::check_server(server, common)?;
         let credentials = Credentials::load_and_watch(common)?;
-        let tls = tls::server_config(
-            credentials.clone(),
-            server.client_ca.as_deref(),
-            common.cipher,
-        )?;
+        let tls = tls::server_config(credentials.clone(), server.client_ca.as_deref(), common)?;
         let mut config = tuned_config(tls.clone(), common, tune)?;
         configure(&mut config);
 

@@ -3,12 +3,14 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData, RsaKeySize};
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData};
 use rustls::pki_types::ServerName;
 use serde_json::json;
 
+use super::algorithms::KeyKind;
+use super::pem;
 use super::pin::Pin;
-use crate::args::{CertArgs, KeyAlgorithm, name_of};
+use crate::args::CertArgs;
 use crate::console;
 use crate::error::{Error, Kind, Result};
 use crate::files::{self, Replace};
@@ -35,7 +37,7 @@ pub(crate) fn run(args: &CertArgs) -> Result<()> {
     for path in [&args.key, &args.cert] {
         files::check_vacant(path, replace)?;
     }
-    let Generated { cert, key, pin } = self_signed(args.algorithm, &names)?;
+    let Generated { cert, key, pin } = self_signed(args.algorithm.value, &names)?;
     let write = |path: &Path, content: &str, mode| {
         files::write_whole(path, content.as_bytes(), mode, replace)
             .map_err(|error| Error::file("write", path, &error))
@@ -55,7 +57,7 @@ pub(crate) fn run(args: &CertArgs) -> Result<()> {
     let object = json!({
         "ok": true,
         "pin": pin.to_string(),
-        "algorithm": name_of(args.algorithm),
+        "algorithm": args.algorithm.name,
         "cert": args.cert.to_string_lossy(),
         "key": args.key.to_string_lossy(),
     });
@@ -63,20 +65,12 @@ pub(crate) fn run(args: &CertArgs) -> Result<()> {
 }
 
 /// With no `names`, certifies the loopback ones.
-pub(super) fn self_signed(algorithm: KeyAlgorithm, names: &[&str]) -> Result<Generated> {
-    let failed = |error: rcgen::Error| {
-        let message = format!("cannot make the certificate: {error}; try another --algorithm");
-        Error::new(Kind::Credentials, message)
-    };
-    let rsa = |size| KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
-    let key = match algorithm {
-        KeyAlgorithm::EcdsaP256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
-        KeyAlgorithm::EcdsaP384 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384),
-        KeyAlgorithm::EcdsaP521 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512),
-        KeyAlgorithm::Ed25519 => KeyPair::generate_for(&rcgen::PKCS_ED25519),
-        KeyAlgorithm::Rsa2048 => rsa(RsaKeySize::_2048),
-        KeyAlgorithm::Rsa3072 => rsa(RsaKeySize::_3072),
-        KeyAlgorithm::Rsa4096 => rsa(RsaKeySize::_4096),
+pub(super) fn self_signed(kind: KeyKind, names: &[&str]) -> Result<Generated> {
+    let key = match kind {
+        KeyKind::Standard(algorithm) => KeyPair::generate_for(algorithm),
+        KeyKind::Rsa(size) => KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size),
+        // rcgen knows no such keys, so its certificate is only a template.
+        KeyKind::Experimental(_) => KeyPair::generate(),
     }
     .map_err(failed)?;
 
@@ -96,11 +90,27 @@ pub(super) fn self_signed(algorithm: KeyAlgorithm, names: &[&str]) -> Result<Gen
     // A peer's clock may be behind.
     params.not_before = now - DAY;
     params.not_after = now + DAY * VALID_DAYS;
+    let cert = params.self_signed(&key).map_err(failed)?;
+    let KeyKind::Experimental(algorithm) = kind else {
+        return Ok(Generated {
+            cert: cert.pem(),
+            key: key.serialize_pem(),
+            pin: Pin::of(&key.subject_public_key_info()),
+        });
+    };
+    let key = ebbtide_pq::Key::generate(algorithm).map_err(failed)?;
+    let public = key.subject_public_key_info();
+    let cert = key.certify(cert.der(), public).map_err(failed)?;
     Ok(Generated {
-        cert: params.self_signed(&key).map_err(failed)?.pem(),
-        key: key.serialize_pem(),
-        pin: Pin::of(&key.subject_public_key_info()),
+        cert: pem::encode("CERTIFICATE", &cert),
+        key: pem::encode("PRIVATE KEY", key.to_pkcs8().secret_pkcs8_der()),
+        pin: Pin::of(public),
     })
+}
+
+fn failed(error: impl std::fmt::Display) -> Error {
+    let message = format!("cannot make the certificate: {error}; try another --algorithm");
+    Error::new(Kind::Credentials, message)
 }
 
 fn checked_name(name: &str) -> Result<&str> {

@@ -7,15 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
-use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SigningKey};
 use x509_parser::prelude::{ASN1Time, X509Certificate};
 
+use super::algorithms::KeyKind;
 use super::generate::{self, Generated};
 use super::pem::Bundle;
 use super::pin::Pin;
-use crate::args::KeyAlgorithm;
 use crate::console;
 use crate::error::{Error, Kind, Result};
 use crate::files::{self, Replace};
@@ -48,7 +47,11 @@ impl Identity {
 
     /// A self-signed identity that lasts as long as the process.
     pub(crate) fn temporary() -> Result<Self> {
-        let Generated { cert, key, .. } = generate::self_signed(KeyAlgorithm::default(), &[])?;
+        Self::temporary_with(KeyKind::default())
+    }
+
+    pub(crate) fn temporary_with(kind: KeyKind) -> Result<Self> {
+        let Generated { cert, key, .. } = generate::self_signed(kind, &[])?;
         Self::parse(Path::new("the new identity"), (cert + &key).as_bytes())
     }
 
@@ -110,12 +113,17 @@ impl Identity {
         let mut chain = certificates.certificates()?;
         let keys = keys.keys()?;
         let deriver = hmac::Key::new(hmac::HMAC_SHA256, keys[0].secret_der());
-        let keys: Vec<_> = keys.iter().flat_map(any_supported_type).collect();
+        let loader = ebbtide_pq::provider().key_provider;
+        let keys = keys
+            .into_iter()
+            .flat_map(|key| loader.load_private_key(key));
+        let keys: Vec<_> = keys.collect();
         let (cert_path, key_path) = (cert_path.display(), key_path.display());
         if keys.is_empty() {
             let message = format!(
                 "the key in {key_path} is damaged or of an unsupported kind; use ECDSA (P-256, \
-                 P-384 or P-521), Ed25519, or RSA of at least 2048 bits"
+                 P-384 or P-521), Ed25519, ML-DSA, or RSA of at least 2048 bits; FN-DSA and \
+                 SLH-DSA need a build with --features fn-dsa or slh-dsa"
             );
             return Err(Error::new(Kind::Credentials, message));
         }
@@ -127,6 +135,10 @@ impl Identity {
             return Err(Error::new(Kind::Credentials, message));
         };
         chain[..=index].rotate_right(1);
+        ebbtide::tls::check_chain_size(&chain).map_err(|error| {
+            let message = format!("cannot use {cert_path}: {error}; leave out the root");
+            Error::new(Kind::Credentials, message)
+        })?;
         Ok(Self {
             key: Arc::new(CertifiedKey::new(chain, key)),
             pin,
@@ -154,7 +166,7 @@ impl Identity {
     }
 }
 
-pub(super) fn parse(der: &[u8]) -> Option<X509Certificate<'_>> {
+pub(crate) fn parse(der: &[u8]) -> Option<X509Certificate<'_>> {
     x509_parser::parse_x509_certificate(der)
         .ok()
         .map(|(_, cert)| cert)
@@ -187,7 +199,7 @@ fn store_if_missing(path: &Path) -> Result<(), String> {
         return Ok(());
     }
     let Generated { cert, key, .. } =
-        generate::self_signed(KeyAlgorithm::default(), &[]).map_err(|error| error.message)?;
+        generate::self_signed(KeyKind::default(), &[]).map_err(|error| error.message)?;
     let content = format!("{STORED_FORMAT}{STORED_VERSION}\n{cert}{key}");
     let stored = DirBuilder::new()
         .recursive(true)

@@ -1,5 +1,6 @@
 //! TLS settings, shared by QUIC and TCP.
 
+pub(crate) mod algorithms;
 pub(crate) mod generate;
 mod identity;
 mod pem;
@@ -9,37 +10,33 @@ mod verify;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
-use rustls::server::ResolvesServerCert;
+use ebbtide::Cipher;
+use rustls::crypto::CryptoProvider;
+use rustls::server::{ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
-use rustls::{AlertDescription, CertificateError, CipherSuite, KeyLogFile, NamedGroup};
+use rustls::{AlertDescription, CertificateError, CipherSuite, InvalidMessage, KeyLogFile};
 
-pub(crate) use self::identity::Identity;
+pub(crate) use self::algorithms::key_exchange_name;
+pub(crate) use self::identity::{Identity, parse as parse_certificate};
 pub(crate) use self::pin::Pin;
 use self::verify::{ClientVerifier, Distrust, ServerVerifier};
-use crate::args::{CipherChoice, ClientArgs, CommonArgs, name_of};
+use crate::args::{ClientArgs, CommonArgs};
+use crate::console;
 use crate::error::{Error, Kind, Result};
 
 pub(crate) fn server_config(
     identity: Arc<dyn ResolvesServerCert>,
     client_ca: Option<&Path>,
-    cipher: Option<CipherChoice>,
+    common: &CommonArgs,
 ) -> Result<rustls::ServerConfig> {
-    let mut provider = provider(cipher);
-    // rustls would ask every client without ML-KEM to start again with P-384, whatever key shares
-    // it sent. All of them have P-256 (RFC 8446, section 9.1).
-    Arc::make_mut(&mut provider)
-        .kx_groups
-        .retain(|group| group.name() != NamedGroup::secp384r1);
-    let builder = rustls::ServerConfig::builder_with_provider(provider.clone())
-        .with_protocol_versions(&[&rustls::version::TLS13])
-        .map_err(unusable)?;
-    let builder = match client_ca {
-        Some(path) => builder.with_client_cert_verifier(ClientVerifier::new(path, provider)?),
-        None => builder.with_no_client_auth(),
+    let provider = provider(common);
+    let clients = match client_ca {
+        Some(path) => ClientVerifier::new(path, provider.clone().into())?,
+        None => WebPkiClientVerifier::no_client_auth(),
     };
-    let mut config = builder.with_cert_resolver(identity);
-    config.ignore_client_order = cipher.is_some();
+    let mut config = ebbtide::tls::server_config(provider, clients, identity)
+        .map_err(crate::transport::refused)?;
+    config.ignore_client_order = common.cipher.is_some();
     config.key_log = Arc::new(KeyLogFile::new());
     Ok(config)
 }
@@ -49,7 +46,7 @@ pub(crate) fn client_config(
     client: &ClientArgs,
     common: &CommonArgs,
 ) -> Result<rustls::ClientConfig> {
-    let provider = provider(common.cipher);
+    let provider = Arc::new(provider(common));
     let builder = rustls::ClientConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()
         .map_err(unusable)?
@@ -62,6 +59,7 @@ pub(crate) fn client_config(
         }
         None => builder.with_no_client_auth(),
     };
+    config.kx_selector = &ebbtide::tls::CommonKeyShares;
     config.key_log = Arc::new(KeyLogFile::new());
     Ok(config)
 }
@@ -72,29 +70,27 @@ pub(crate) fn may_hold_key(path: &Path) -> bool {
     !path.is_file() || pem::Bundle::read(path).map_or(true, |bundle| bundle.has_key())
 }
 
-const CIPHERS: [(CipherChoice, [CipherSuite; 3]); 3] = {
+/// The standard ciphers, fastest first, each with its suites for TLS 1.2.
+const CIPHERS: [(Cipher, [CipherSuite; 2]); 3] = {
     use CipherSuite::*;
     [
         (
-            CipherChoice::Aes128,
+            Cipher::Aes128,
             [
-                TLS13_AES_128_GCM_SHA256,
                 TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256,
                 TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,
             ],
         ),
         (
-            CipherChoice::Aes256,
+            Cipher::Aes256,
             [
-                TLS13_AES_256_GCM_SHA384,
                 TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,
                 TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384,
             ],
         ),
         (
-            CipherChoice::Chacha20,
+            Cipher::ChaCha20,
             [
-                TLS13_CHACHA20_POLY1305_SHA256,
                 TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
                 TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256,
             ],
@@ -104,34 +100,48 @@ const CIPHERS: [(CipherChoice, [CipherSuite; 3]); 3] = {
 
 /// Prefers AES-128, the fastest, where rustls would put AES-256 first. QUIC's first packets need
 /// its TLS 1.3 suite, so that stays behind a chosen cipher; see [`check_cipher`].
-fn provider(only: Option<CipherChoice>) -> Arc<CryptoProvider> {
-    let mut provider = aws_lc_rs::default_provider();
-    provider.cipher_suites = CIPHERS
+fn provider(args: &CommonArgs) -> CryptoProvider {
+    let mut provider = ebbtide_pq::provider();
+    let standard = CIPHERS.map(|(cipher, _)| cipher);
+    let ciphers = args
+        .cipher
+        .as_ref()
+        .map_or(&standard[..], std::slice::from_ref);
+    let mut suites: Vec<_> = ciphers.iter().map(|cipher| cipher.suite()).collect();
+    if !ciphers.contains(&Cipher::Aes128) {
+        suites.push(Cipher::Aes128.suite());
+    }
+    for (_, older) in CIPHERS
         .iter()
-        .filter(|(cipher, _)| only.is_none_or(|only| only == *cipher))
-        .flat_map(|(_, suites)| suites)
-        .chain(
-            only.filter(|only| *only != CipherChoice::Aes128)
-                .map(|_| &CipherSuite::TLS13_AES_128_GCM_SHA256),
-        )
-        .filter_map(|id| {
-            provider
-                .cipher_suites
-                .iter()
-                .find(|suite| suite.suite() == *id)
-                .copied()
-        })
-        .collect();
-    Arc::new(provider)
+        .filter(|(cipher, _)| ciphers.contains(cipher))
+    {
+        let all = provider.cipher_suites.iter();
+        suites.extend(all.filter(|suite| older.contains(&suite.suite())));
+    }
+    provider.cipher_suites = suites;
+    if let Some(cipher) = args.cipher.filter(|cipher| !standard.contains(cipher)) {
+        console::warn(format_args!(
+            "--cipher {cipher} gives up protection, and is for measurement only"
+        ));
+    }
+    if !args.kx.is_empty() {
+        provider.kx_groups.clear();
+    }
+    for group in &args.kx {
+        if !provider
+            .kx_groups
+            .iter()
+            .any(|it| it.name() == group.name())
+        {
+            provider.kx_groups.push(*group);
+        }
+    }
+    provider
 }
 
 /// Refuses a connection that has fallen back from the cipher that the user asked for.
-pub(crate) fn check_cipher(
-    server: &str,
-    wanted: Option<CipherChoice>,
-    used: Option<&str>,
-) -> Result<()> {
-    match wanted.map(name_of) {
+pub(crate) fn check_cipher(server: &str, wanted: Option<Cipher>, used: Option<&str>) -> Result<()> {
+    match wanted.map(|cipher| cipher.to_string()) {
         Some(wanted) if Some(&*wanted) != used => Err(Error::new(
             Kind::Connect,
             format!("{server} would not use the cipher {wanted}; change or drop --cipher"),
@@ -141,14 +151,10 @@ pub(crate) fn check_cipher(
 }
 
 pub(crate) fn cipher_name(suite: CipherSuite) -> Option<String> {
-    CIPHERS
-        .iter()
-        .find(|(_, suites)| suites.contains(&suite))
-        .map(|(cipher, _)| name_of(*cipher))
-}
-
-pub(crate) fn key_exchange_name(group: NamedGroup) -> String {
-    format!("{group:?}")
+    let older = CIPHERS.iter().find(|(_, suites)| suites.contains(&suite));
+    let mut current = algorithms::ciphers().into_iter();
+    let cipher = current.find(|it| it.suite().suite() == suite);
+    Some(cipher.or(older.map(|it| it.0))?.to_string())
 }
 
 fn unusable(error: rustls::Error) -> Error {
@@ -173,9 +179,18 @@ pub(crate) fn explain(server: &str, error: &rustls::Error) -> Error {
             Kind::Certificate,
             format!("cannot trust {server}: {error}; check the server's certificate and key"),
         ),
+        rustls::Error::InvalidMessage(
+            InvalidMessage::HandshakePayloadTooLarge | InvalidMessage::CertificatePayloadTooLarge,
+        ) => Error::new(
+            Kind::Certificate,
+            format!(
+                "{server} sent a certificate chain or other handshake message over the limit of \
+                 65535 bytes; give it a shorter chain"
+            ),
+        ),
         _ => Error::new(
             Kind::Connect,
-            format!("TLS with {server} failed: {error}; check the port, and any --cipher"),
+            format!("TLS with {server} failed: {error}; check the port, and any --cipher or --kx"),
         ),
     }
 }
@@ -207,7 +222,8 @@ pub(crate) fn explain_alert(server: &str, alert: AlertDescription) -> Error {
         ),
         HandshakeFailure | InsufficientSecurity => (
             Kind::Connect,
-            "shares no cipher or algorithm with this client; check --cipher",
+            "has no key exchange, signature algorithm or cipher in common with this client; check \
+             --kx, --cipher and the kinds of key",
         ),
         _ => (Kind::Connect, "broke the handshake off; check its log"),
     };

@@ -171,6 +171,14 @@ impl Bundle {
     }
 }
 
+pub(super) fn encode(label: &str, der: &[u8]) -> String {
+    let lines = der
+        .chunks(48)
+        .map(|line| BASE64_STANDARD.encode(line) + "\n");
+    let body: String = lines.collect();
+    format!("-----BEGIN {label}-----\n{body}-----END {label}-----\n")
+}
+
 /// A root that someone has commented out must not be trusted.
 fn is_commented_out(line: &str) -> bool {
     line.trim_start().starts_with('#')

@@ -197,7 +197,7 @@ impl Vpn {
         tokio::spawn(hub.clone().route());
         let credentials = Credentials::fixed(Identity::temporary().unwrap());
         let common = CommonArgs::default();
-        let tls = tls::server_config(credentials.clone(), None, None).unwrap();
+        let tls = tls::server_config(credentials.clone(), None, &Default::default()).unwrap();
         let mut config = quic_config(tls, &common).unwrap();
         config.alpn(&[ebbtide_h3::ALPN]);
         let vpn = Self {
