@@ -21,8 +21,12 @@
 //! A plugin has its own memory on each connection, and reaches nothing but the fields that it
 //! declares: no keys, files or sockets. Each call has a ration of fuel. Whatever it does wrong
 //! closes that one connection, with an error that names the plugin and the fault.
+//!
+//! A plugin can also come from the peer: [`exchange`] carries it, and [`trust`] decides whether to
+//! take it.
 
 mod error;
+pub mod exchange;
 mod host;
 mod limits;
 mod manifest;
@@ -30,6 +34,7 @@ mod module;
 mod policy;
 mod sandbox;
 pub mod shipped;
+pub mod trust;
 
 pub use self::error::{LoadError, SettingError};
 pub use self::host::{Host, Plugin};

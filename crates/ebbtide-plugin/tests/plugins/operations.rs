@@ -131,7 +131,7 @@ fn plugins_define_call_and_watch_operations() {
         call(&mut sim, (pair, Client), "a.op", b"b.op"),
         (7, b"b.b.".to_vec())
     );
-    assert_eq!(messages(&mut sim, (pair, Client), "c"), [[], []]);
+    assert_eq!(messages(&mut sim, (pair, Client), "c"), [[0u8; 0]; 2]);
     sim.run_for(Duration::from_millis(1));
     assert!(sim.client.saw(pair.client, &Event::ExtensionMessage));
     let now = sim.now;
