@@ -73,6 +73,53 @@ pub fn lines(title: &str, axis: &str, steps: &[String], rows: &[(Stack, Vec<f64>
     page(title, BOTTOM + 56.0, &svg)
 }
 
+/// For each row, the share of its ratios that are at most each value.
+#[cfg(feature = "plugins")]
+pub fn distributions(title: &str, axis: &str, rows: &[(&str, Vec<f64>)]) -> String {
+    const LEFT: f64 = 56.0;
+    const RIGHT: f64 = 540.0;
+    const BOTTOM: f64 = 310.0;
+    let tenths = || rows.iter().flat_map(|row| &row.1).map(|ratio| 10.0 * ratio);
+    let first = tenths().fold(10.0, f64::min).floor();
+    let last = tenths().fold(10.0, f64::max).ceil();
+    let x = |tenths: f64| LEFT + (RIGHT - LEFT) * (tenths - first) / (last - first);
+    let y = |share: f64| BOTTOM - (BOTTOM - TITLE_HEIGHT) * share;
+    let stroke = |path: String, colour: &str, width: f64| {
+        format!("<path d=\"{path}\" fill=\"none\" stroke=\"{colour}\" stroke-width=\"{width}\"/>\n")
+    };
+
+    let mut svg = stroke(
+        format!("M{:.1} {TITLE_HEIGHT}V{BOTTOM}", x(10.0)),
+        "#777",
+        1.0,
+    );
+    for share in [0.0, 0.25, 0.5, 0.75, 1.0] {
+        svg += &stroke(format!("M{LEFT} {:.1}H{RIGHT}", y(share)), "#ddd", 1.0);
+        svg += &text(LEFT - 8.0, y(share) + 4.0, "end", share);
+    }
+    for tick in (first as u32..=last as u32).map(f64::from) {
+        svg += &text(x(tick), BOTTOM + 20.0, "middle", tick / 10.0);
+    }
+    svg += &text(LEFT.midpoint(RIGHT), BOTTOM + 42.0, "middle", axis);
+    let colours = [Stack::Reverso, Stack::Quiche].map(colour);
+    for (index, ((label, ratios), colour)) in rows.iter().zip(colours).enumerate() {
+        let mut sorted = ratios.clone();
+        sorted.sort_by(f64::total_cmp);
+        let steps = sorted.iter().zip(1..).map(|(ratio, rank)| {
+            let share = f64::from(rank) / sorted.len() as f64;
+            format!("H{:.1}V{:.1}", x(10.0 * ratio), y(share))
+        });
+        let (steps, key_y) = (steps.collect::<String>(), 58.0 + 22.0 * index as f64);
+        svg += &stroke(
+            format!("M{LEFT} {BOTTOM}{steps}M562 {key_y}h20"),
+            colour,
+            2.5,
+        );
+        svg += &text(588.0, key_y + 4.0, "start", label);
+    }
+    page(title, BOTTOM + 56.0, &svg)
+}
+
 /// A round number that divides `largest` into at most six parts.
 fn grid_step(largest: f64) -> f64 {
     let power = 10f64.powf((largest / 6.0).log10().floor());

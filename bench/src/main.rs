@@ -88,6 +88,26 @@ enum Command {
         #[arg(long)]
         max_udp_payload: Option<u16>,
     },
+    /// What plugins cost in goodput over loopback.
+    #[cfg(feature = "plugins")]
+    Plugins {
+        /// A build of this program without the feature `plugins`.
+        #[arg(long)]
+        without: PathBuf,
+    },
+    /// The time to attach a plugin, beside that of a handshake.
+    #[cfg(feature = "plugins")]
+    Attach,
+    /// Downloads with and without forward erasure correction, on simulated in-flight links.
+    #[cfg(feature = "plugins")]
+    Fec {
+        /// How many links to draw.
+        #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..))]
+        links: u64,
+    },
+    /// One end of each run that a line of its input describes.
+    #[command(hide = true)]
+    Ends,
     /// One end of one run over loopback.
     #[command(hide = true)]
     End { job: String },
@@ -131,6 +151,13 @@ impl Command {
                 tool,
                 max_udp_payload,
             } => files::compare(plan, &tool, max_udp_payload)?,
+            #[cfg(feature = "plugins")]
+            Self::Plugins { without } => measures::plugins::goodput(plan, &without)?,
+            #[cfg(feature = "plugins")]
+            Self::Attach => measures::plugins::attach(plan)?,
+            #[cfg(feature = "plugins")]
+            Self::Fec { links } => measures::plugins::in_flight::compare(plan, links)?,
+            Self::Ends => ends()?,
             Self::End { job } => from_str::<Job>(&job)?.run()?,
             Self::Hold { stack } => tell_parent(&connections::hold(from_str(&stack)?)?)?,
             Self::Associate { cache } => tell_parent(&psp::associate(cache)?)?,
@@ -138,6 +165,20 @@ impl Command {
         }
         Ok(Vec::new())
     }
+}
+
+/// Each has a thread, in which it can linger while the next begins.
+fn ends() -> Result<()> {
+    for line in std::io::stdin().lines() {
+        let job: Job = from_str(&line?)?;
+        std::thread::spawn(|| {
+            if let Err(error) = job.run() {
+                eprintln!("{error:?}");
+                std::process::exit(1);
+            }
+        });
+    }
+    Ok(())
 }
 
 fn all(plan: &Plan, thin: Option<PathBuf>) -> Result<Vec<Outcome>> {

@@ -55,6 +55,19 @@ impl Process {
         Self::start(cpu, program.arg(command).arg(serde_json::to_string(input)?))
     }
 
+    /// Starts a build of this program with a command that takes what is [sent](Self::send) to it.
+    #[cfg(feature = "plugins")]
+    pub fn listening(path: &Path, cpu: Cpu, command: &str) -> Result<Self> {
+        Self::start(cpu, Command::new(path).arg(command).stdin(Stdio::piped()))
+    }
+
+    #[cfg(feature = "plugins")]
+    pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        use std::io::Write;
+        let input = self.child.stdin.as_mut().context("no input")?;
+        Ok(writeln!(input, "{}", serde_json::to_string(message)?)?)
+    }
+
     pub fn start(cpu: Cpu, command: &mut Command) -> Result<Self> {
         let mut child = pinned(cpu, || command.stdout(Stdio::piped()).spawn())
             .with_context(|| format!("starting {command:?}"))?;

@@ -142,6 +142,12 @@ pub struct Setup {
     pub udp_payload: u16,
     /// How many unidirectional streams must be able to be open at once.
     pub streams: u32,
+    /// Shipped plugins for both ends, as `fec protect=all`.
+    #[serde(default)]
+    pub plugins: Vec<String>,
+    /// Whether a second path opens and closes first, which brings the scheduler into use.
+    #[serde(default)]
+    pub is_scheduled: bool,
     /// A throwaway ECDSA P-256 identity, in PEM.
     pub certificate: String,
     pub key: String,
@@ -156,6 +162,8 @@ impl Setup {
             stack,
             udp_payload,
             streams: 1,
+            plugins: Vec::new(),
+            is_scheduled: false,
             certificate: certificate.pem(),
             key: key.serialize_pem(),
         })
@@ -201,7 +209,7 @@ impl Setup {
     }
 
     /// The defaults, but for the packet size and what the contender's name says.
-    fn ebbtide_transport(&self) -> Arc<TransportConfig> {
+    fn ebbtide_transport(&self) -> Result<Arc<TransportConfig>> {
         let mut config = TransportConfig::default();
         config
             .max_udp_payload(self.udp_payload)
@@ -219,19 +227,21 @@ impl Setup {
             Stack::TcplsTwo => config.scheduler(Policy::RoundRobin),
             _ => &mut config,
         };
-        config.into()
+        #[cfg(feature = "plugins")]
+        crate::measures::plugins::install(&self.plugins, &mut config)?;
+        Ok(config.into())
     }
 
     pub fn ebbtide_server(&self) -> Result<ebbtide::ServerConfig> {
         let mut config = ebbtide::ServerConfig::new(self.server_tls()?)?;
-        config.transport_config(self.ebbtide_transport());
+        config.transport_config(self.ebbtide_transport()?);
         Ok(config)
     }
 
     pub fn ebbtide_client(&self) -> Result<ebbtide::ClientConfig> {
         let mut config = ebbtide::ClientConfig::new(self.client_tls()?)?;
         config
-            .transport_config(self.ebbtide_transport())
+            .transport_config(self.ebbtide_transport()?)
             .carrier(self.stack.carrier())
             .resumption(false);
         if self.stack.version() == Version::V1 {

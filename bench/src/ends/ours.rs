@@ -49,6 +49,18 @@ pub(super) async fn run(job: Job) -> Result<()> {
         }
     };
     let connections = workload::establish(&job, handshake).await?;
+    #[cfg(feature = "plugins")]
+    for connection in &connections {
+        ensure!(connection.extensions().len() == job.setup.plugins.len());
+        if job.setup.is_scheduled {
+            if job.server.is_some() {
+                connection.close_path(connection.open_path(&PathOptions::new()).await?)?;
+            }
+            while job.server.is_none() && connection.stats().closed_paths.is_empty() {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
     tell_parent(&workload::run(&job, &connections).await?)?;
     endpoint.wait_idle().await;
     Ok(())

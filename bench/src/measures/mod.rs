@@ -15,6 +15,8 @@ pub mod files;
 pub mod loopback;
 pub mod memory;
 pub mod page;
+#[cfg(feature = "plugins")]
+pub mod plugins;
 pub mod psp;
 
 #[derive(Args)]
