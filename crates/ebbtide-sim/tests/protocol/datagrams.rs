@@ -195,3 +195,18 @@ fn the_application_hears_when_the_largest_datagram_shrinks_or_grows() {
         assert!((1240..1300).contains(&last), "{last} after {sizes:?}");
     }
 }
+
+#[test]
+fn datagrams_of_one_size_leave_as_one_batch_without_padding() {
+    for mut sim in sims() {
+        let pair = settled(&mut sim);
+        for mark in 0..5 {
+            send(&mut sim, pair, mark, WhenFull::Block).unwrap();
+        }
+        let now = sim.now;
+        let client = sim.end(pair, Side::Client);
+        let batch = client.poll_transmit(now, &mut [0; 1 << 16], 64).unwrap();
+        assert!(batch.segment_size < 1064, "{}", batch.segment_size);
+        assert_eq!(batch.len.div_ceil(batch.segment_size), 5);
+    }
+}

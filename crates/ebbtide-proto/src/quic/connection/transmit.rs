@@ -352,7 +352,7 @@ impl Connection {
             self.path.link.release_at = None;
             return None;
         }
-        let size = usize::from(self.path.packet_size()).min(budget as usize);
+        let mut size = usize::from(self.path.packet_size()).min(budget as usize);
         let turn = self.multipath.as_ref().map(|multipath| multipath.turn);
         let allowed = match turn {
             Some(turn) => turn.bytes.div_ceil(size as u64),
@@ -406,13 +406,22 @@ impl Connection {
             let Some(mut builder) = self.start_packet(&plan, packet) else {
                 break;
             };
+            let had_datagrams = has_signals && !self.outgoing_datagrams.is_empty();
+            // An extension's frames may need all the room that the path has.
+            #[cfg(feature = "extension")]
+            let had_datagrams = had_datagrams && self.extensions.is_none();
             has_signals = self.fill_data(now, &mut builder, allowed > 0, has_signals);
             let draft = builder.draft;
             if draft.is_empty() {
                 break;
             }
+            // Datagrams cannot be cut to fit, and tend to be of one size. So the batch takes that.
+            if had_datagrams && packets == 0 && draft.ack_eliciting && draft.len() > size / 2 {
+                size = draft.len();
+            }
             let nearly_full = draft.len() + MAX_BATCH_PADDING >= size && draft.ack_eliciting;
-            let built = draft.finish(packet, if nearly_full { size } else { 0 });
+            let is_last = had_datagrams && (packets + 1 == count || !has_signals);
+            let built = draft.finish(packet, if nearly_full && !is_last { size } else { 0 });
             let packet = &mut packet[..built.len];
             in_flight += self.record(now, packet, &draft, built, traits);
             self.keys.as_ref()?.send.packet.seal(
