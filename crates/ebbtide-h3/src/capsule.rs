@@ -93,6 +93,11 @@ impl CapsuleSender {
         self.tunnel.send_with_prefix(&header, capsule.value).await
     }
 
+    /// The bytes of capsules that wait in the transport, and that a new one would wait behind.
+    pub fn unsent(&self) -> u64 {
+        self.tunnel.writer.exchange.unsent()
+    }
+
     /// Ends the sending direction.
     pub async fn finish(&mut self) -> Result<(), Error> {
         self.open = None;

@@ -114,6 +114,16 @@ impl SendStream {
         })
     }
 
+    /// The bytes that have been written and have yet to leave for the first time.
+    pub fn unsent(&self) -> u64 {
+        self.connection
+            .shared()
+            .lock()
+            .proto
+            .streams()
+            .unsent(self.id)
+    }
+
     /// Streams of higher priority send first. The default is 0.
     pub fn set_priority(&self, priority: i32) {
         self.priority_handle().set_priority(priority);

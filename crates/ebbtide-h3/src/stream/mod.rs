@@ -114,6 +114,10 @@ impl Exchange {
         }
     }
 
+    pub(crate) fn unsent(&self) -> u64 {
+        lock(&self.send).stream.unsent()
+    }
+
     /// Says whether the request can have datagrams, and if so returns their queue.
     pub(crate) fn expect_datagrams(&self, expected: bool) -> Option<mpsc::Receiver<Datagram>> {
         let (sender, receiver) = expected

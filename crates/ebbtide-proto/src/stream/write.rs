@@ -67,6 +67,12 @@ impl Streams {
             .ok_or(WriteError::ClosedStream)
     }
 
+    /// The bytes that have been written to a stream and have yet to leave for the first time.
+    pub fn unsent(&self, id: StreamId) -> u64 {
+        let stream = self.sender.streams.get(&id);
+        stream.map_or(0, |stream| stream.buffer.unsent())
+    }
+
     /// Streams of higher priority send first. The default is 0.
     pub fn set_priority(&mut self, id: StreamId, priority: i32) {
         self.reorder(id, |stream| stream.priority = priority);
