@@ -160,6 +160,9 @@ pub(crate) const DATAGRAM_QUEUE_BYTES: usize = 4 * MIB;
 pub(crate) const CAPSULE_QUEUE_BYTES: usize = 256 * KIB;
 /// Packets handled together: two offloaded segments' worth, which still fit in the CPU's cache.
 pub(crate) const PACKET_BATCH: usize = 96;
+/// How far one path may get ahead of another, and for how long, before order is given up.
+pub(crate) const REORDERED_PACKETS: u16 = 4096;
+pub(crate) const REORDERING_WAIT: Duration = Duration::from_millis(100);
 /// The largest UDP payload (RFC 9298, section 5).
 pub(crate) const UDP_PAYLOAD: usize = 65_527;
 /// Senders that one forwarded UDP port tracks.
@@ -183,6 +186,10 @@ pub(crate) const VPN_LEASE_HOLD: Duration = Duration::from_secs(600);
 pub(crate) const VPN_ADDRESSES: usize = 16;
 /// Ranges in one advertisement, and networks that a client takes from it.
 pub(crate) const VPN_RANGES: usize = 1024;
+/// Batches of PSP packets that wait for one tunnel: twice what its socket delivers in a turn.
+pub(crate) const PSP_BATCHES: usize = 64;
+/// Keys of a peer that are remembered, so that none is used twice by mistake.
+pub(crate) const PSP_PAST_KEYS: usize = 64;
 /// ICMP errors about one peer's packets; Linux allows itself as many.
 pub(crate) const ICMP_PER_SECOND: u32 = 1000;
 

@@ -64,7 +64,7 @@ pub(crate) fn listen(
     Ok(addresses)
 }
 
-fn cannot_listen(address: SocketAddr, error: &io::Error) -> Error {
+pub(crate) fn cannot_listen(address: SocketAddr, error: &io::Error) -> Error {
     let message = format!(
         "cannot listen for PSP on {address}: {error}; pick a free port above 1023 with --psp-port"
     );

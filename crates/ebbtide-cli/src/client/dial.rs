@@ -93,8 +93,15 @@ impl Dialer {
     }
 
     /// Tunnels need HTTP/3, so there is no last resort.
-    pub(super) fn for_tunnels(client: &ClientArgs, common: &CommonArgs) -> Result<Self> {
-        let dialer = Self::tuned(client, common, ebbtide_h3::ALPN, tunnel::tune)?;
+    pub(super) fn for_tunnels(
+        client: &ClientArgs,
+        common: &CommonArgs,
+        tune: impl FnOnce(&mut TransportConfig),
+    ) -> Result<Self> {
+        let dialer = Self::tuned(client, common, ebbtide_h3::ALPN, |transport| {
+            tunnel::tune(transport);
+            tune(transport);
+        })?;
         Ok(Self {
             tcp: None,
             ..dialer
@@ -105,7 +112,7 @@ impl Dialer {
         client: &ClientArgs,
         common: &CommonArgs,
         alpn: &[u8],
-        tune: fn(&mut TransportConfig),
+        tune: impl FnOnce(&mut TransportConfig),
     ) -> Result<Self> {
         if client.insecure && common.token_file.is_some() {
             return Err(Error::usage(

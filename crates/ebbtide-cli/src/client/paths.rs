@@ -89,7 +89,7 @@ impl PathSpec {
         self.remote
     }
 
-    fn interface(&self) -> Option<String> {
+    pub(crate) fn interface(&self) -> Option<String> {
         match &self.local {
             Local::Interface(name) => Some(name.clone()),
             // Without policy routing, an address alone would leave by the first default route.

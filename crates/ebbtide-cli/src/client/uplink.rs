@@ -1,11 +1,11 @@
 //! The connection under a client's tunnels, which is replaced whenever it fails or falls silent.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebbtide::{Carrier, Connection};
+use ebbtide::{Carrier, Connection, TransportConfig};
 use ebbtide_h3::{ClientConnection, Code, Config};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -27,8 +27,11 @@ pub(crate) struct Uplink {
     server: Origin,
     /// From the last look-up that worked. The resolver may itself be behind the tunnel.
     addresses: RefCell<Vec<SocketAddr>>,
+    is_dialling: Cell<bool>,
     /// The server's addresses that `--path` names.
     named: Vec<SocketAddr>,
+    /// In use, or silent and still hoped for.
+    latest: RefCell<Option<Connection>>,
     /// How long an outage may last. Unless the user says so, a tunnel never gives up.
     outage: Option<Duration>,
     /// Empty during an outage.
@@ -41,6 +44,7 @@ impl Uplink {
         url: &Url,
         client: &ClientArgs,
         common: &CommonArgs,
+        tune: impl FnOnce(&mut TransportConfig),
         status: Arc<Status>,
     ) -> Result<Self> {
         if url.name().is_some() {
@@ -50,9 +54,11 @@ impl Uplink {
             )));
         }
         Ok(Self {
-            dialer: Dialer::for_tunnels(client, common)?,
+            dialer: Dialer::for_tunnels(client, common, tune)?,
             server: url.origin.clone(),
             addresses: RefCell::default(),
+            is_dialling: false.into(),
+            latest: RefCell::default(),
             named: client.paths.iter().filter_map(PathSpec::remote).collect(),
             outage: client.timeout.filter(|limit| !limit.is_zero()),
             current: watch::Sender::new(None),
@@ -80,6 +86,7 @@ impl Uplink {
             let trouble = self.trouble(&link).await;
             self.current.send_replace(None);
             console::note(format_args!("{server} {trouble}; reconnecting"));
+            self.is_dialling.set(true);
             // The old connection is the better one to have back, since its streams go on.
             let next = tokio::select! {
                 () = self.revived(&link) => {
@@ -96,6 +103,7 @@ impl Uplink {
                     return Error::new(Kind::Timeout, message);
                 }
             };
+            self.is_dialling.set(false);
             self.current.send_replace(Some(next));
         }
     }
@@ -109,11 +117,16 @@ impl Uplink {
         Opener::new(self.server.clone(), authorization, self.current.subscribe())
     }
 
-    /// Every address at which this client may reach for the server.
+    /// Where this client now sends to the server. Anyone can forge a look-up, so its addresses count
+    /// only while they are being dialled.
     pub(crate) fn server_ips(&self) -> Vec<IpAddr> {
-        let mut all = [&self.addresses.borrow()[..], &self.named[..]].concat();
-        if let Some(link) = &*self.current.borrow() {
-            all.extend(link.connection().announced_addresses());
+        let mut all = self.named.clone();
+        if let Some(connection) = &*self.latest.borrow() {
+            all.push(connection.remote_address());
+            all.extend(connection.paths().iter().map(|path| path.remote));
+        }
+        if self.is_dialling.get() {
+            all.extend(self.addresses.borrow().iter().take(limits::PATHS));
         }
         all.iter()
             .map(|address| address.ip().to_canonical())
@@ -133,6 +146,7 @@ impl Uplink {
             false => console::note(format_args!("connected to {server} over {name}")),
         }
         self.status.follow(&connection);
+        self.latest.replace(Some(connection.clone()));
         ClientConnection::new(connection, Config::default())
     }
 

@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use self::rule::Rule;
 use crate::args::{ClientArgs, CommonArgs};
 use crate::client::opener::{Opener, Wish};
+use crate::client::report::Usage;
 use crate::client::{Uplink, Url};
 use crate::error::{Error, Kind, Result};
 use crate::signals::Stop;
@@ -47,7 +48,13 @@ pub(crate) struct ForwardArgs {
 pub(crate) async fn run(args: ForwardArgs) -> Result<()> {
     files::raise_open_limit();
     let (mut stop, status) = (Stop::listen()?, Status::listen()?);
-    let uplink = Uplink::new(&args.url, &args.client, &args.common, status.clone())?;
+    let uplink = Uplink::new(
+        &args.url,
+        &args.client,
+        &args.common,
+        |_| {},
+        status.clone(),
+    )?;
     let outcome = tokio::select! {
         outcome = forward(&args, &uplink, &status) => outcome,
         () = stop.requested() => Ok(()),
@@ -102,6 +109,7 @@ fn announce(bound: &[(&str, SocketAddr, &Target)], connection: &Connection) -> R
         "listen": bound.iter().map(|(_, address, _)| address).collect::<Vec<_>>(),
         "forwards": forwards,
         "transport": transport::name(connection),
+        "plugins": Usage::of(connection).plugins,
     }))
 }
 

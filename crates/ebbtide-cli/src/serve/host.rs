@@ -15,7 +15,8 @@ use crate::args::{CommonArgs, ServerArgs};
 use crate::error::{Error, Kind, Result};
 use crate::{console, limits, psp, tls, transport};
 
-const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
+pub(crate) const DEFAULT_ADDRESS: SocketAddr =
+    SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
 
 pub(crate) struct Host {
     pub(crate) endpoint: Endpoint,

@@ -9,6 +9,7 @@ mod places;
 mod reload;
 mod secrets;
 mod site;
+mod targets;
 mod tcp;
 mod tunnels;
 mod upload;
@@ -27,7 +28,7 @@ use crate::args::ServeArgs;
 use crate::error::{Error, Result};
 use crate::signals::Stop;
 use crate::tunnel::{self, Status, Target};
-use crate::{console, files, limits};
+use crate::{console, files, limits, vpn};
 
 pub(crate) async fn run(args: ServeArgs) -> Result<()> {
     if args.upload && !host::needs_credentials(&args.server, &args.common) {
@@ -54,6 +55,9 @@ pub(crate) async fn host_site(args: ServeArgs, tunnels: Tunnels) -> Result<()> {
     let tune = |transport: &mut TransportConfig| {
         if has_tunnels {
             tunnel::tune(transport.max_concurrent_bidi_streams(limits::TUNNELS_PER_CONNECTION));
+        }
+        if has_vpn {
+            vpn::tune(transport, &args.common);
         }
     };
     let mut host = Host::start_tuned(&args.server, &args.common, tune, |config| {

@@ -1,28 +1,27 @@
 //! Answers CONNECT: TCP and UDP to the targets of `--allow`, and IP for `vpn --serve`.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{Context, SHA256};
-use ebbtide_h3::{Code, Peer, PendingTunnel, Protocol, Tunnel};
+use ebbtide_h3::{Peer, PendingTunnel, Protocol, Tunnel};
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
 use http::request::Parts;
 use http::{Method, StatusCode};
-use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::reload::Credentials;
 use super::site::{Refusal, Response, empty, set, token_in};
+use super::targets::{connect_tcp, connect_udp, relay};
 use crate::client::dial::resolve;
-use crate::tunnel::datagram::{self, Arrival, Inlet, Outlet};
+use crate::tunnel::datagram::{self, Inlet, Outlet};
 use crate::tunnel::splice::Guarded;
-use crate::tunnel::{CAPSULE_PROTOCOL, Dropped, IP_PATH, PROXY_STATUS, Status, Target};
-use crate::vpn::Hub;
+use crate::tunnel::{CAPSULE_PROTOCOL, IP_PATH, PROXY_STATUS, Status, Target};
+use crate::vpn::{Hub, Visit};
 use crate::{console, limits};
 
 pub(crate) struct Tunnels {
@@ -190,7 +189,7 @@ impl Tunnels {
         if let Some(certificate) = peer.certificates().unwrap_or_default().first() {
             credential.update(certificate);
         }
-        let visit = hub.visit(credential, &head.headers, peer.connection());
+        let visit = Visit::new(hub.clone(), credential, &head.headers, peer.connection());
         self.with_datagrams(peer, move |outlet, inlet| visit.run(outlet, inlet).boxed())
     }
 
@@ -230,67 +229,4 @@ fn unreached(target: &Target, error: &io::Error) -> Failure {
         _ => (StatusCode::BAD_GATEWAY, "destination_ip_unroutable"),
     };
     Failure(status, "the target cannot be reached", cause)
-}
-
-/// Each address gets a head start over the next, which ends when it fails (RFC 8305, section 5).
-async fn connect_tcp(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-    let (mut untried, mut attempts) = (addresses.iter().copied(), FuturesUnordered::new());
-    let mut error = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    loop {
-        attempts.extend(untried.next().map(TcpStream::connect));
-        match timeout(limits::NEXT_ADDRESS_DELAY, attempts.next()).await {
-            Ok(Some(Ok(stream))) => return Ok(stream),
-            Ok(None) => return Err(error),
-            // A refusal says more than another family's lack of a route.
-            Ok(Some(Err(next))) if error.kind() != io::ErrorKind::ConnectionRefused => error = next,
-            _ => {}
-        }
-    }
-}
-
-/// UDP cannot tell which address works, and more targets listen on IPv4.
-fn connect_udp(mut addresses: Vec<SocketAddr>) -> io::Result<UdpSocket> {
-    addresses.sort_by_key(SocketAddr::is_ipv6);
-    let connect = |remote: SocketAddr| {
-        let socket = match remote {
-            SocketAddr::V4(_) => std::net::UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?,
-            SocketAddr::V6(_) => std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?,
-        };
-        socket.connect(remote)?;
-        socket.set_nonblocking(true)?;
-        UdpSocket::from_std(socket)
-    };
-    let unknown = Err(io::ErrorKind::AddrNotAvailable.into());
-    (addresses.into_iter()).fold(unknown, |found, remote| found.or_else(|_| connect(remote)))
-}
-
-/// RFC 9298, section 3.1. The socket is connected, so it hears only the target.
-async fn relay(socket: UdpSocket, outlet: Outlet, mut inlet: Inlet, status: Arc<Status>) {
-    let mut reply = Vec::with_capacity(limits::UDP_PAYLOAD);
-    loop {
-        let mut errors = Vec::new();
-        tokio::select! {
-            arrival = inlet.recv() => match arrival {
-                Ok(Arrival::Payloads(payloads)) => {
-                    for payload in payloads {
-                        errors.extend(socket.send(&payload).await.err());
-                    }
-                }
-                Ok(Arrival::Capsule(_)) => {}
-                Ok(Arrival::End) | Err(_) => return,
-            },
-            received = socket.recv_buf(&mut reply) => match received {
-                Ok(_) => outlet.send(&[&reply]),
-                Err(error) => errors.push(error),
-            },
-        }
-        reply.clear();
-        status.count(Dropped::Undeliverable, errors.len());
-        if errors
-            .iter()
-            .any(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-        {
-            return outlet.abort(Code::CONNECT_ERROR);
-        }
-    }
 }

@@ -1,6 +1,7 @@
 //! What both ends of `forward` and `vpn` share. `docs/forward.md` and `docs/vpn.md` are the manuals.
 
 pub(crate) mod datagram;
+mod order;
 pub(crate) mod splice;
 mod status;
 mod target;

@@ -21,16 +21,20 @@ pub(crate) enum Dropped {
     Undeliverable,
     TooBig,
     Queued,
+    Forged,
+    Replayed,
 }
 
 /// In the order of [`Dropped`].
-const CAUSES: [&str; 6] = [
+const CAUSES: [&str; 8] = [
     "malformed capsules",
     "malformed packets",
     "from a wrong source",
     "undeliverable",
     "too big",
     "from full queues",
+    "not authentic",
+    "replayed",
 ];
 
 #[derive(Default)]

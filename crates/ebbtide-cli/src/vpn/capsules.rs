@@ -7,6 +7,7 @@ use ebbtide::VarInt;
 use ebbtide_h3::{Capsule, varint};
 use ipnet::IpNet;
 
+use super::packet::put_ip;
 use crate::limits;
 
 const ADDRESS_ASSIGN: u64 = 0x01;
@@ -73,14 +74,6 @@ pub(super) fn advertise(ranges: &[Range]) -> Capsule {
     encode(ROUTE_ADVERTISEMENT, ranges, Range::put)
 }
 
-/// The address of `like`'s version that stands for any, or for none.
-pub(super) fn unspecified(like: IpAddr) -> IpAddr {
-    match like {
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    }
-}
-
 impl Address {
     fn take(input: &mut &[u8]) -> Option<Self> {
         let request = varint::take(input)?;
@@ -144,13 +137,6 @@ fn take_ip(input: &mut &[u8], version: u8) -> Option<IpAddr> {
         4 => Some(Ipv4Addr::from(input.try_get_u32().ok()?).into()),
         6 => Some(Ipv6Addr::from(input.try_get_u128().ok()?).into()),
         _ => None,
-    }
-}
-
-pub(super) fn put_ip(out: &mut impl BufMut, ip: IpAddr) {
-    match ip {
-        IpAddr::V4(ip) => out.put_u32(ip.into()),
-        IpAddr::V6(ip) => out.put_u128(ip.into()),
     }
 }
 

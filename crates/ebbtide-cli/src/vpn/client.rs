@@ -2,41 +2,37 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ebbtide::Connection;
 use ebbtide_h3::{Capsule, Code};
 use http::HeaderMap;
 use ipnet::IpNet;
-use serde_json::json;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{interval, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::capsules::{self, Address, Message};
-use super::packet::{Packet, is_routable};
-use super::port::Port;
-use super::{Device, LEASE, VpnArgs, pump, routes};
+use super::packet::{Packet, is_routable, unspecified};
+use super::port::{Entrance, Port};
+use super::psp;
+use super::setup::{self, Settings};
+use super::{Device, LEASE, VpnArgs, pump};
 use crate::client::Uplink;
 use crate::client::opener::{Opener, Wish};
 use crate::error::{Error, Kind, Result};
-use crate::tunnel::datagram::{self, Arrival, Inlet};
+use crate::tunnel::datagram::{self, Arrival};
 use crate::tunnel::{Dropped, Status, lock};
 use crate::{console, limits, protocol, token, transport};
 
 struct Client {
     device: Arc<dyn Device>,
+    psp: Option<psp::Plan>,
     /// Empty between tunnels.
     port: Mutex<Option<Arc<Port>>>,
     settings: watch::Sender<Settings>,
     status: Arc<Status>,
-}
-
-/// What the server has said last.
-#[derive(Clone, Default, PartialEq)]
-struct Settings {
-    addresses: Vec<IpNet>,
-    routes: Vec<IpNet>,
 }
 
 /// Ends only with an error.
@@ -44,6 +40,7 @@ pub(super) async fn run(
     uplink: &Uplink,
     device: Arc<dyn Device>,
     args: &VpnArgs,
+    psp: Option<psp::Plan>,
     status: Arc<Status>,
 ) -> Error {
     let connection = match uplink.connect().await {
@@ -52,64 +49,29 @@ pub(super) async fn run(
     };
     let client = Arc::new(Client {
         device,
+        psp,
         port: Mutex::default(),
         settings: watch::Sender::default(),
         status,
     });
+    let (settings, transport) = (client.settings.subscribe(), client.transport(&connection));
+    let outage = args.client.timeout.filter(|limit| !limit.is_zero());
     // Tasks of their own, so that a packet wakes nothing else.
     let mut tasks = JoinSet::new();
     tasks.spawn(client.clone().send_packets());
     tasks.spawn(
         client
             .clone()
-            .stay_joined(uplink.opener(), args.address.clone()),
+            .stay_joined(uplink.opener(), args.address.clone(), outage),
     );
     tokio::select! {
         error = uplink.maintain() => error,
-        error = client.configure(uplink, &args.route, connection) => error,
+        Err(error) = setup::follow(settings, &*client.device, uplink, args, transport) => error,
         Some(Ok(error)) = tasks.join_next() => error,
     }
 }
 
 impl Client {
-    /// Keeps the device in step with the settings, and its routes clear of the server.
-    async fn configure(&self, uplink: &Uplink, own_routes: &[IpNet], first: Connection) -> Error {
-        let (mut settings, mut first) = (self.settings.subscribe(), Some(transport::name(&first)));
-        let mut applied = (Settings::default(), Vec::new());
-        loop {
-            _ = timeout(limits::RELOAD_INTERVAL, settings.changed()).await;
-            let wanted = (settings.borrow_and_update().clone(), uplink.server_ips());
-            let (Settings { addresses, routes }, spared) = &wanted;
-            if wanted == applied || (addresses.is_empty() && first.is_some()) {
-                continue;
-            }
-            let (name, networks) = (self.device.name(), [routes, own_routes].concat());
-            let routes = routes::around(networks.iter().copied(), spared);
-            // A system without IPv6 still has a use for IPv4.
-            if let Err(error) = self.device.configure(addresses, &routes) {
-                self.status.warn(error);
-            }
-            for address in addresses
-                .iter()
-                .filter(|new| !applied.0.addresses.contains(new))
-            {
-                console::note(format_args!("address {} on {name}", address.addr()));
-            }
-            if let Some(transport) = first.take()
-                && let Err(error) = console::json(&json!({
-                    "ok": true,
-                    "interface": name,
-                    "addresses": addresses.iter().map(IpNet::addr).collect::<Vec<_>>(),
-                    "routes": networks.iter().map(IpNet::to_string).collect::<Vec<_>>(),
-                    "transport": transport,
-                }))
-            {
-                return error;
-            }
-            applied = wanted;
-        }
-    }
-
     async fn send_packets(self: Arc<Self>) -> Error {
         pump(&*self.device, |batch| {
             let packets = batch.iter().filter_map(|bytes| Packet::parse(bytes));
@@ -125,17 +87,21 @@ impl Client {
         .await
     }
 
-    /// Opens one tunnel after another. Only a failure of the first is final.
-    async fn stay_joined(self: Arc<Self>, opener: Opener, mut wishes: Vec<IpAddr>) -> Error {
+    /// Opens one tunnel after another. A failure is final for the first, or after an `outage`.
+    async fn stay_joined(
+        self: Arc<Self>,
+        opener: Opener,
+        mut wishes: Vec<IpAddr>,
+        outage: Option<Duration>,
+    ) -> Error {
         let fields = match token::random() {
             Ok(secret) => HeaderMap::from_iter([(LEASE, protocol::value(secret))]),
             Err(error) => return error,
         };
-        let mut has_joined = false;
+        let mut lost_at = None::<Instant>;
         loop {
             match self.join(&opener, &fields, &wishes).await {
-                Ok((port, mut inlet, connection)) => {
-                    has_joined = true;
+                Ok((port, mut entrance, connection)) => {
                     wishes = self
                         .settings
                         .borrow()
@@ -145,13 +111,19 @@ impl Client {
                         .collect();
                     *lock(&self.port) = Some(port.clone());
                     tokio::select! {
-                        () = self.receive(&port, &mut inlet) => sleep(limits::MIN_BACKOFF).await,
-                        // An abort is no goodbye, so the server keeps the addresses.
-                        () = opener.replaced(&connection) => port.outlet.abort(Code::REQUEST_CANCELLED),
+                        () = self.receive(&port, &mut entrance) => {}
+                        () = opener.replaced(&connection) => {}
                     }
+                    // An abort is no goodbye, so the server keeps the addresses.
+                    port.outlet.abort(Code::REQUEST_CANCELLED);
                     *lock(&self.port) = None;
+                    lost_at = Some(Instant::now());
+                    sleep(limits::MIN_BACKOFF).await;
                 }
-                Err(error) if has_joined => {
+                Err(error)
+                    if lost_at
+                        .is_some_and(|at| outage.is_none_or(|limit| at.elapsed() < limit)) =>
+                {
                     self.status.warn(error);
                     sleep(limits::MAX_BACKOFF).await;
                 }
@@ -166,63 +138,86 @@ impl Client {
         opener: &Opener,
         fields: &HeaderMap,
         wishes: &[IpAddr],
-    ) -> Result<(Arc<Port>, Inlet, Connection)> {
-        let server = &opener.server;
+    ) -> Result<(Arc<Port>, Entrance, Connection)> {
+        let (server, status) = (&opener.server, &self.status);
         let (tunnel, connection) = opener.open(Wish::Ip(fields)).await?;
-        let (outlet, mut inlet) = datagram::open(tunnel, connection.clone(), self.status.clone());
-        outlet.send_capsule(request(wishes)).await;
-        let assigned = async {
-            loop {
-                match inlet.recv().await {
-                    Ok(Arrival::Capsule(capsule)) => match self.decode(&capsule) {
-                        Some(Message::Assign(addresses)) => return Some(addresses),
-                        message => self.apply(message),
-                    },
-                    Ok(Arrival::Payloads(_)) => {}
-                    Ok(Arrival::End) | Err(_) => return None,
-                }
-            }
-        };
-        let Ok(Some(addresses)) = timeout(limits::TUNNEL_PATIENCE, assigned).await else {
+        let station = self
+            .psp
+            .as_ref()
+            .map(|plan| plan.open(&connection, status.clone()));
+        let station = station
+            .transpose()
+            .map_err(|error| Error::io("cannot open a socket for PSP", &error))?;
+        let halves = datagram::open(tunnel, connection.clone(), status.clone());
+        let (port, mut entrance) = Port::open(halves, &connection, station, status.clone());
+        // The server answers in order, so any key of its own comes before the addresses.
+        for capsule in port
+            .psp
+            .iter()
+            .map(psp::Link::issue)
+            .chain([request(wishes)])
+            .collect::<Vec<_>>()
+        {
+            port.outlet.send_capsule(capsule).await;
+        }
+        let assigned = timeout(limits::TUNNEL_PATIENCE, self.assignment(&mut entrance)).await;
+        let Ok(Some(assigned)) = assigned else {
             let message = format!("{server} assigned no address; check the network, and its log");
             return Err(Error::new(Kind::Protocol, message));
         };
-        if usable(&addresses).is_empty() {
+        let addresses = usable(&assigned);
+        if addresses.is_empty() {
             let message = format!("{server} has no address left; give it a larger --subnet");
             return Err(Error::new(Kind::Busy, message));
         }
+        if let Some(psp) = &port.psp {
+            psp.confirm(server).await?;
+        }
         for wish in wishes
             .iter()
-            .filter(|wish| !usable(&addresses).contains(&IpNet::from(**wish)))
+            .filter(|wish| !addresses.contains(&IpNet::from(**wish)))
         {
             console::warn(format_args!(
                 "{server} cannot give this client the address {wish}"
             ));
         }
-        self.apply(Some(Message::Assign(addresses)));
-        Ok((
-            Arc::new(Port::new(outlet, self.status.clone())),
-            inlet,
-            connection,
-        ))
+        self.apply(Some(Message::Assign(assigned)));
+        Ok((port, entrance, connection))
+    }
+
+    async fn assignment(&self, entrance: &mut Entrance) -> Option<Vec<Address>> {
+        loop {
+            match entrance.recv().await.ok()? {
+                Arrival::Capsule(capsule) => match self.decode(&capsule) {
+                    Some(Message::Assign(addresses)) => return Some(addresses),
+                    message => self.apply(message),
+                },
+                Arrival::Payloads(_) => {}
+                Arrival::End => return None,
+            }
+        }
     }
 
     /// Until the tunnel ends.
-    async fn receive(&self, port: &Port, inlet: &mut Inlet) {
-        let mut ticks = interval(limits::VPN_MTU_SETTLING);
+    async fn receive(&self, port: &Port, entrance: &mut Entrance) {
         loop {
-            tokio::select! {
-                biased;
-                arrival = inlet.recv() => match arrival {
-                    Ok(Arrival::Payloads(payloads)) => self.on_packets(&payloads),
-                    Ok(Arrival::Capsule(capsule)) => match self.decode(&capsule) {
-                        Some(Message::Request(wishes)) => port.outlet.send_capsule(refusal(wishes)).await,
-                        message => self.apply(message),
-                    },
-                    Ok(Arrival::End) | Err(_) => return,
+            match entrance.recv().await {
+                Ok(Arrival::Payloads(payloads)) => self.on_packets(&payloads),
+                Ok(Arrival::Capsule(capsule)) => match self.decode(&capsule) {
+                    Some(Message::Request(wishes)) => {
+                        port.outlet.send_capsule(refusal(wishes)).await
+                    }
+                    message => self.apply(message),
                 },
-                _ = ticks.tick() => port.watch_mtu(),
+                Ok(Arrival::End) | Err(_) => return,
             }
+        }
+    }
+
+    fn transport(&self, connection: &Connection) -> String {
+        match self.psp {
+            Some(_) => "psp".into(),
+            None => transport::name(connection),
         }
     }
 
@@ -250,9 +245,7 @@ impl Client {
     fn apply(&self, message: Option<Message>) {
         self.settings.send_modify(|settings| match message {
             Some(Message::Assign(addresses)) => settings.addresses = usable(&addresses),
-            Some(Message::Routes(ranges)) => {
-                settings.routes = routes::networks(&ranges).take(limits::VPN_RANGES).collect();
-            }
+            Some(Message::Routes(ranges)) => settings.ranges = ranges,
             _ => {}
         });
     }
@@ -276,13 +269,16 @@ fn request(wishes: &[IpAddr]) -> Capsule {
 /// A client has no addresses to give, but every request needs an answer.
 fn refusal(mut wishes: Vec<Address>) -> Capsule {
     for wish in &mut wishes {
-        wish.prefix = capsules::unspecified(wish.prefix.addr()).into();
+        wish.prefix = unspecified(wish.prefix.addr()).into();
     }
     capsules::assign(&wishes)
 }
 
+/// Single addresses, since a wider prefix would bring a route with it.
 fn usable(assigned: &[Address]) -> Vec<IpNet> {
-    let prefixes = assigned.iter().map(|address| address.prefix);
+    let prefixes = assigned
+        .iter()
+        .map(|address| IpNet::from(address.prefix.addr()));
     prefixes
         .filter(|prefix| is_routable(prefix.addr()))
         .collect()

@@ -4,8 +4,9 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::capsules::put_ip;
-use super::packet::{self, Packet, V4_HEADER, V6_HEADER, V6_MIN_MTU, checksum, is_routable};
+use super::packet::{
+    self, Packet, V4_HEADER, V6_HEADER, V6_MIN_MTU, checksum, is_routable, put_ip,
+};
 use crate::limits;
 use crate::tunnel::{Dropped, lock};
 

@@ -12,7 +12,10 @@ mod netlink;
 mod packet;
 mod pool;
 mod port;
+mod psp;
 mod routes;
+mod setup;
+mod spread;
 #[cfg(test)]
 mod tests;
 #[cfg(target_os = "linux")]
@@ -28,7 +31,8 @@ use clap::{Args, ValueHint};
 use http::HeaderName;
 use ipnet::IpNet;
 
-pub(crate) use self::hub::Hub;
+pub(crate) use self::hub::{Hub, Visit};
+pub(crate) use self::spread::tune;
 use crate::args::{ClientArgs, CommonArgs, ServeArgs, ServerArgs};
 use crate::client::{Uplink, Url};
 use crate::error::{Error, Kind, Result};
@@ -52,10 +56,13 @@ pub(crate) struct VpnArgs {
     /// for IPv6
     #[arg(long, value_name = "CIDR", conflicts_with = "url", value_parser = parse_subnet)]
     subnet: Vec<IpNet>,
-    /// A network that this client, or each client of this server, reaches through the tunnel;
+    /// A network that this client reaches through the tunnel, or that this server offers;
     /// 0.0.0.0/0 and ::/0 for all; repeatable
     #[arg(long, value_name = "CIDR", value_parser = parse_route)]
     route: Vec<IpNet>,
+    /// Take every route that the server offers, and not only those to other private networks
+    #[arg(long, conflicts_with = "serve")]
+    accept_routes: bool,
     /// The address that a client asks for; once for IPv4, and once for IPv6
     #[arg(long, value_name = "IP")]
     address: Vec<IpAddr>,
@@ -94,12 +101,12 @@ trait Device: Send + Sync {
 
 pub(crate) async fn run(args: VpnArgs) -> Result<()> {
     match args.url.clone() {
-        Some(url) => join(&url, &args).await,
+        Some(url) => join(&url, args).await,
         None => serve(args).await,
     }
 }
 
-async fn serve(args: VpnArgs) -> Result<()> {
+async fn serve(mut args: VpnArgs) -> Result<()> {
     if !serve::host::needs_credentials(&args.server, &args.common) {
         return Err(Error::usage(
             "--serve would let anyone into this network; add --token-file (see `ebbtide token`) or --client-ca",
@@ -108,7 +115,14 @@ async fn serve(args: VpnArgs) -> Result<()> {
     check_families("--subnet", args.subnet.iter().map(IpNet::addr))?;
     let status = Status::listen()?;
     let device = open_device(&args, &status)?;
-    let hub = Hub::new(device.clone(), &args.subnet, &args.route, status.clone())?;
+    let stations = psp::listen(&mut args, &status)?;
+    let hub = Hub::new(
+        device.clone(),
+        &args.subnet,
+        &args.route,
+        stations,
+        status.clone(),
+    )?;
     for address in hub.addresses() {
         console::note(format_args!("address {address} on {}", device.name()));
     }
@@ -124,16 +138,18 @@ async fn serve(args: VpnArgs) -> Result<()> {
     }
 }
 
-async fn join(url: &Url, args: &VpnArgs) -> Result<()> {
+async fn join(url: &Url, mut args: VpnArgs) -> Result<()> {
     if args.server != ServerArgs::default() {
         return Err(Error::usage("the server options need --serve; see --help"));
     }
     check_families("--address", args.address.iter().copied())?;
     let (mut stop, status) = (Stop::listen()?, Status::listen()?);
-    let uplink = Uplink::new(url, &args.client, &args.common, status.clone())?;
-    let device = open_device(args, &status)?;
+    let psp = psp::Plan::of(&mut args)?;
+    let tune = |transport: &mut _| tune(transport, &args.common);
+    let uplink = Uplink::new(url, &args.client, &args.common, tune, status.clone())?;
+    let device = open_device(&args, &status)?;
     let outcome = tokio::select! {
-        error = client::run(&uplink, device, args, status.clone()) => Err(error),
+        error = client::run(&uplink, device, &args, psp, status.clone()) => Err(error),
         () = stop.requested() => Ok(()),
     };
     uplink.close().await;

@@ -44,28 +44,26 @@ impl Interface {
         addresses: &[IpNet],
         routes: &[IpNet],
     ) -> Result<(), (IpNet, io::Error)> {
-        // What is there already is asked for again, since routes vanish with the last address.
-        let new_addresses = addresses
-            .iter()
-            .map(|net| (net, Request::NewAddress(self.address(net))));
-        let new_routes = routes
-            .iter()
-            .map(|net| (net, Request::NewRoute(self.route(net))));
         let mut outcome = Ok(());
-        for (network, request) in new_addresses.chain(new_routes) {
-            match self.ask(request, NLM_F_CREATE) {
-                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                    outcome = outcome.and(Err((*network, error)));
-                }
-                _ => {}
+        let mut add = |network: &IpNet, request| match self.ask(request, NLM_F_CREATE) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists && outcome.is_ok() => {
+                outcome = Err((*network, error));
             }
+            _ => {}
+        };
+        for new in addresses {
+            add(new, Request::NewAddress(self.address(new)));
         }
         // One that cannot be removed has gone already.
-        for old in self.routes.iter().filter(|old| !routes.contains(old)) {
-            _ = self.ask(Request::DelRoute(self.route(old)), 0);
-        }
         for old in self.addresses.iter().filter(|old| !addresses.contains(old)) {
             _ = self.ask(Request::DelAddress(self.address(old)), 0);
+        }
+        // All of them, and only now: the kernel flushes IPv4 routes with the last IPv4 address.
+        for new in routes {
+            add(new, Request::NewRoute(self.route(new)));
+        }
+        for old in self.routes.iter().filter(|old| !routes.contains(old)) {
+            _ = self.ask(Request::DelRoute(self.route(old)), 0);
         }
         (self.addresses, self.routes) = (addresses.to_vec(), routes.to_vec());
         outcome

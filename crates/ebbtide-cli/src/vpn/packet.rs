@@ -1,6 +1,8 @@
 //! What a router needs of an IP packet's header (RFC 791, RFC 8200).
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use bytes::BufMut;
 
 pub(super) const V4_HEADER: usize = 20;
 pub(super) const V6_HEADER: usize = 40;
@@ -84,6 +86,21 @@ pub(super) fn is_routable(ip: IpAddr) -> bool {
     !(is_local || ip.is_multicast() || ip.is_loopback() || ip.is_unspecified())
 }
 
+/// The address of `like`'s version that stands for any, or for none.
+pub(super) fn unspecified(like: IpAddr) -> IpAddr {
+    match like {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
+
+pub(super) fn put_ip(out: &mut impl BufMut, ip: IpAddr) {
+    match ip {
+        IpAddr::V4(ip) => out.put_u32(ip.into()),
+        IpAddr::V6(ip) => out.put_u128(ip.into()),
+    }
+}
+
 /// RFC 1071. Only the last part may have an odd length.
 pub(super) fn checksum(parts: &[&[u8]]) -> u16 {
     let mut sum = 0;
@@ -110,8 +127,8 @@ pub(super) fn build(source: IpAddr, destination: IpAddr, protocol: u8, payload: 
         IpAddr::V4(_) => vec![0x45, 0, high, low, 0, 0, 0x40, 0, HOPS, protocol, 0, 0],
         IpAddr::V6(_) => vec![0x60, 0, 0, 0, high, low, protocol, HOPS],
     };
-    super::capsules::put_ip(&mut packet, source);
-    super::capsules::put_ip(&mut packet, destination);
+    put_ip(&mut packet, source);
+    put_ip(&mut packet, destination);
     if source.is_ipv4() {
         seal_v4_header(&mut packet);
     }

@@ -58,8 +58,13 @@ impl Pool {
                 })
             })
             .or_else(|| hosts(self.subnet).take(limits::VPN_LEASES + 1).find(unused))
-            // Better to take an absent client's address than to turn a present one away.
-            .or_else(|| longest_idle(&|lease| lease.free_at.is_some()))?;
+            .or_else(|| longest_idle(&is_free))
+            // A client that crashes again and again must not fill the subnet with its own ghosts.
+            .or_else(|| {
+                longest_idle(&|lease| {
+                    lease.free_at.is_some() && lease.holder.credential == holder.credential
+                })
+            })?;
         self.leases.insert(
             address,
             Lease {
@@ -121,13 +126,16 @@ mod tests {
     }
 
     #[test]
-    fn a_full_subnet_refuses_until_a_client_is_absent() {
+    fn a_full_subnet_gives_a_held_address_only_to_the_same_credential() {
         let (mut pool, now) = (Pool::new("10.0.0.1/30".parse().unwrap()), Instant::now());
         assert_eq!(pool.take(holder(1, 1), ip(1), now), Some(ip(2)));
         for wish in 0..5 {
             assert_eq!(pool.take(holder(2, 2), ip(wish), now), None);
         }
         pool.release(ip(2), now + limits::VPN_LEASE_HOLD);
+        assert_eq!(pool.take(holder(2, 2), ip(0), now), None);
+        assert_eq!(pool.take(holder(1, 3), ip(0), now), Some(ip(2)));
+        pool.release(ip(2), now);
         assert_eq!(pool.take(holder(2, 2), ip(0), now), Some(ip(2)));
     }
 

@@ -5,10 +5,11 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Mutex, Once};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use clap::Parser;
+use ebbtide::psp::{Association, Device as _, MasterKeys, NextHeader, Receiver, Sender, Version};
 use ebbtide::{Connection, Endpoint};
 use ebbtide_h3::{Body, Capsule, CapsuleReceiver, CapsuleSender, Code, Config, Peer, Server};
 use futures_util::future::BoxFuture;
@@ -20,16 +21,16 @@ use tokio::time::{sleep, timeout};
 
 use super::capsules::{self, Address, Message};
 use super::packet::{self, Packet, checksum};
-use super::{Device, Hub, LEASE, VpnArgs, client};
+use super::{Device, Hub, LEASE, VpnArgs, client, psp};
 use crate::args::{Cli, Command, CommonArgs, OutputArgs};
 use crate::client::Uplink;
 use crate::client::opener::Wish;
 use crate::error::{Kind, Result};
 use crate::serve::Tunnels;
-use crate::serve::host::{Credentials, quic_config};
+use crate::serve::host::{self, Credentials, quic_config};
 use crate::tls::{self, Identity};
-use crate::tunnel::{Dropped, Status, lock};
-use crate::{console, protocol};
+use crate::tunnel::{Dropped, Status, datagram, lock};
+use crate::{console, limits, protocol};
 
 const UDP: u8 = 17;
 
@@ -171,26 +172,31 @@ struct Vpn {
     tunnels: Arc<Tunnels>,
     credentials: Arc<Credentials>,
     endpoint: Endpoint,
+    station: Arc<psp::Station>,
     /// Of each request, in order.
     connections: Arc<Mutex<Vec<Connection>>>,
 }
 
 impl Vpn {
     fn dual_stack() -> Self {
-        Self::new(&["10.7.0.1/24", "fd00:7::1/64"], &[])
+        Self::new(&["10.7.0.1/24", "fd00:7::1/64"], &[], true)
     }
 
-    fn new(subnets: &[&str], routes: &[&str]) -> Self {
+    fn new(subnets: &[&str], routes: &[&str], has_psp: bool) -> Self {
         let parse = |all: &[&str]| {
             all.iter()
                 .map(|net| net.parse().unwrap())
                 .collect::<Vec<_>>()
         };
         let (system, status) = (System::new(), Arc::<Status>::default());
+        let socket = host::open((Ipv4Addr::LOCALHOST, 0).into(), socket2::Type::DGRAM, false);
+        let station = psp::Station::new(socket.unwrap(), status.clone()).unwrap();
+        let stations = Vec::from_iter(has_psp.then(|| station.clone()));
         let hub = Hub::new(
             system.clone(),
             &parse(subnets),
             &parse(routes),
+            stations,
             status.clone(),
         )
         .unwrap();
@@ -204,6 +210,7 @@ impl Vpn {
             tunnels: Tunnels::new(Vec::new(), Some(hub), status.clone()).into(),
             endpoint: Endpoint::server(config, (Ipv4Addr::LOCALHOST, 0).into()).unwrap(),
             connections: Arc::default(),
+            station,
             system,
             status,
             credentials,
@@ -218,26 +225,28 @@ impl Vpn {
         vpn
     }
 
-    fn uplink(&self, flags: &str) -> (Uplink, VpnArgs) {
+    fn uplink(&self, flags: &str) -> (Uplink, VpnArgs, Option<psp::Plan>) {
         let (address, pin) = (self.endpoint.local_addr().unwrap(), self.credentials.pin());
         let line = format!("ebbtide vpn {address} --pin {pin} --timeout 0 {flags}");
-        let Command::Vpn(args) = Cli::parse_from(line.split_whitespace()).command else {
+        let Command::Vpn(mut args) = Cli::parse_from(line.split_whitespace()).command else {
             unreachable!()
         };
+        let psp = psp::Plan::of(&mut args).unwrap();
         let uplink = Uplink::new(
             args.url.as_ref().unwrap(),
             &args.client,
             &args.common,
+            |_| {},
             Arc::default(),
         );
-        (uplink.unwrap(), args)
+        (uplink.unwrap(), args, psp)
     }
 
     async fn join(&self, flags: &str) -> Arc<System> {
-        let ((uplink, args), system) = (self.uplink(flags), System::new());
+        let ((uplink, args, psp), system) = (self.uplink(flags), System::new());
         let device = system.clone();
         spawn_local(async move {
-            let error = client::run(&uplink, device, &args, Arc::default()).await;
+            let error = client::run(&uplink, device, &args, psp, Arc::default()).await;
             eprintln!("a client has ended: {error}");
         });
         until(|| (!system.addresses().is_empty()).then_some(())).await;
@@ -250,7 +259,7 @@ impl Vpn {
         lease: &'static str,
         wish: &str,
     ) -> (CapsuleSender, CapsuleReceiver, IpAddr) {
-        let (uplink, _) = self.uplink("");
+        let (uplink, ..) = self.uplink("");
         uplink.connect().await.unwrap();
         let fields = HeaderMap::from_iter([(LEASE, HeaderValue::from_static(lease))]);
         let (tunnel, _) = uplink.opener().open(Wish::Ip(&fields)).await.unwrap();
@@ -432,8 +441,8 @@ fn malformed_capsules_and_packets_are_dropped_and_counted() {
 #[test]
 fn routes_are_the_servers_and_the_clients_own_less_the_servers_address() {
     run(async {
-        let vpn = Vpn::new(&["10.7.0.1/24"], &["0.0.0.0/0"]);
-        let client = vpn.join("--route fd00:9::/64").await;
+        let vpn = Vpn::new(&["10.7.0.1/24"], &["0.0.0.0/0"], false);
+        let client = vpn.join("--accept-routes --route fd00:9::/64").await;
         let routes = lock(&client.settings).1.clone();
         let is_routed = |text| routes.iter().any(|route| route.contains(&ip(text)));
         assert!(
@@ -442,16 +451,130 @@ fn routes_are_the_servers_and_the_clients_own_less_the_servers_address() {
                 .all(is_routed)
         );
         assert!(!is_routed("127.0.0.1") && !is_routed("fd00:8::1"));
+        let wary = vpn.join("").await;
+        assert!(
+            lock(&wary.settings)
+                .1
+                .iter()
+                .all(|route| route.prefix_len() == 24)
+        );
     });
 }
 
 #[test]
 fn a_full_subnet_gives_a_clear_error() {
     run(async {
-        let vpn = Vpn::new(&["10.7.0.1/30"], &[]);
+        let vpn = Vpn::new(&["10.7.0.1/30"], &[], false);
         let _only = vpn.join("").await;
-        let (uplink, args) = vpn.uplink("");
-        let error = client::run(&uplink, System::new(), &args, Arc::default()).await;
+        let (uplink, args, psp) = vpn.uplink("");
+        let error = client::run(&uplink, System::new(), &args, psp, Arc::default()).await;
         assert_eq!(error.kind, Kind::Busy, "{error}");
+    });
+}
+
+#[test]
+fn psp_carries_the_packets_and_outlasts_both_master_keys() {
+    run(async {
+        let vpn = Vpn::dual_stack();
+        let (client, plain) = (vpn.join("--transport psp").await, vpn.join("").await);
+        let connection = lock(&vpn.connections)[0].clone();
+        for _ in 0..3 {
+            for [own, server] in [["10.7.0.2", "10.7.0.1"], ["fd00:7::2", "fd00:7::1"]] {
+                client.reaches(&vpn.system, &udp(own, server, 1100)).await;
+                vpn.system.reaches(&client, &udp(server, own, 1100)).await;
+            }
+            vpn.station.keys.rotate();
+        }
+        let before = connection.paths()[0].bytes_received;
+        for _ in 0..20 {
+            client
+                .reaches(&vpn.system, &udp("10.7.0.2", "10.7.0.1", 1100))
+                .await;
+        }
+        assert!(connection.paths()[0].bytes_received - before < 10 * 1100);
+        let across = udp("10.7.0.3", "10.7.0.2", 100);
+        plain
+            .send_until(&across, &client, |bytes| bytes[12..] == across[12..])
+            .await;
+    });
+}
+
+#[test]
+fn psp_drops_and_counts_replays_and_forgeries_and_renews_a_worn_key() {
+    run(async {
+        let vpn = Vpn::dual_stack();
+        let (mut tunnel, mut answers, _) = vpn.open("secret", "0.0.0.0").await;
+        let keys = Arc::new(MasterKeys::random());
+        let key = [&[0, 0][..], &keys.issue(Version::Aes128Gcm).to_bytes()].concat();
+        tunnel
+            .send_capsule(Capsule::new(0xebb7_1df8, key.into()))
+            .await
+            .unwrap();
+        let answer = answers.recv().await.unwrap().unwrap().value;
+        assert_eq!(answer[..2], vpn.station.address.port().to_be_bytes());
+        let mut sender = Sender::new(&*keys, Association::from_bytes(&answer[2..]).unwrap());
+        let mut seal = |next, packet: &[u8]| {
+            let mut sealed = vec![0; packet.len() + ebbtide::psp::OVERHEAD];
+            sender
+                .seal(Instant::now(), next, packet, &mut sealed)
+                .unwrap();
+            sealed
+        };
+        let good = udp("10.7.0.2", "10.7.0.1", 100);
+        let (first, mut forged) = (seal(NextHeader::IPV4, &good), seal(NextHeader::IPV4, &good));
+        forged[50] ^= 1;
+        let foreign = seal(NextHeader::IPV4, &udp("10.7.0.9", "10.7.0.1", 100));
+        let socket = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+        for datagram in [&first, &first, &forged, &vec![0; 5], &foreign] {
+            socket.send_to(datagram, vpn.station.address).await.unwrap();
+        }
+
+        let mut reply = [0; 1500];
+        let length = socket.recv(&mut reply).await.unwrap();
+        let opened = Receiver::new(keys).open(&mut reply[..length]).unwrap();
+        assert_eq!(icmp(opened.payload), (3, 13, 0));
+        assert_eq!(*lock(&vpn.system.received), [good]);
+        let causes = [Dropped::Replayed, Dropped::Forged, Dropped::ForeignSource];
+        assert_eq!(causes.map(|cause| vpn.status.dropped(cause)), [1, 2, 1]);
+
+        tunnel
+            .send_capsule(Capsule::new(0xebb7_1df9, Bytes::new()))
+            .await
+            .unwrap();
+        let renewed = answers.recv().await.unwrap().unwrap();
+        assert!(renewed.kind == 0xebb7_1df8 && renewed.value != answer);
+    });
+}
+
+#[test]
+fn psp_is_used_or_the_client_fails() {
+    run(async {
+        let vpn = Vpn::new(&["10.7.0.1/24"], &[], false);
+        let (uplink, args, psp) = vpn.uplink("--transport psp");
+        let error = client::run(&uplink, System::new(), &args, psp, Arc::default()).await;
+        assert!(
+            error.message.contains("start the server with --psp"),
+            "{error}"
+        );
+    });
+}
+
+/// Nothing can leave while this test holds the thread, as on a path that has stalled.
+#[test]
+fn packets_that_would_wait_long_are_dropped_and_counted() {
+    run(async {
+        let vpn = Vpn::dual_stack();
+        for size in [1000, 1280] {
+            let (uplink, ..) = vpn.uplink("--max-udp-payload 1200");
+            uplink.connect().await.unwrap();
+            let opened = uplink.opener().open(Wish::Ip(&HeaderMap::new())).await;
+            let ((tunnel, connection), status) = (opened.unwrap(), Arc::<Status>::default());
+            let (outlet, _inlet) = datagram::open(tunnel, connection.clone(), status.clone());
+            outlet.send(&[&vec![0; size][..]; 100]);
+            std::thread::sleep(2 * (limits::QUEUE_DELAY + connection.rtt()));
+            let dropped =
+                || status.dropped(Dropped::Queued) + connection.stats().datagrams_dropped_sending;
+            until(|| (dropped() == 100).then_some(())).await;
+        }
     });
 }

@@ -28,9 +28,17 @@ impl Forward {
     }
 
     fn by(target: impl std::fmt::Display, way: impl FnOnce(&Server) -> String) -> Self {
+        Self::with(target, "", way)
+    }
+
+    fn with(
+        target: impl std::fmt::Display,
+        server_flags: &str,
+        way: impl FnOnce(&Server) -> String,
+    ) -> Self {
         let home = Home::new();
         home.ok("token token");
-        let server = allowing(&home, &target);
+        let server = allowing(&home, format_args!("{target} {server_flags}"));
         let way = way(&server);
         let mut client = home.start(&format!(
             "forward {way} --token-file token -L 0:{target} -U 0:{target} --json"
@@ -477,5 +485,19 @@ fn a_server_checks_each_tunnel_and_not_only_the_clients_first_question() {
     for listener in [target, other] {
         listener.set_nonblocking(true).unwrap();
         assert!(listener.accept().is_err());
+    }
+}
+
+#[cfg(feature = "plugins")]
+#[test]
+fn udp_is_forwarded_with_the_fec_plugin() {
+    let flags = "--plugin fec:protect=all --max-udp-payload 1452";
+    let forward = Forward::with(udp_echo(), flags, |server| {
+        format!("{} {flags}", server.at(""))
+    });
+    assert_eq!(forward.ready["plugins"], serde_json::json!(["fec"]));
+    let socket = forward.udp();
+    for size in (0..1500).step_by(20) {
+        echoes(&socket, &random(1, size));
     }
 }

@@ -1,8 +1,7 @@
-//! The server's router, between its device and its clients.
+//! One client's tunnel at the server: its addresses, and the packets that it sends.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use aws_lc_rs::digest::Context;
@@ -13,103 +12,32 @@ use http::HeaderMap;
 use ipnet::IpNet;
 use tokio_util::sync::CancellationToken;
 
-use super::capsules::{self, Address, Message};
-use super::icmp::{Problem, Reporter};
-use super::packet::{Packet, is_routable};
-use super::pool::{Holder, Pool};
-use super::port::Port;
-use super::{Device, LEASE, pump, routes};
-use crate::error::{Error, Result};
+use super::{Hub, Member, Table};
 use crate::tunnel::datagram::{Arrival, Inlet, Outlet};
-use crate::tunnel::{Dropped, Status, lock};
+use crate::tunnel::{Dropped, lock};
+use crate::vpn::LEASE;
+use crate::vpn::capsules::{self, Address, Message};
+use crate::vpn::icmp::Problem;
+use crate::vpn::packet::{Packet, is_routable, unspecified};
+use crate::vpn::pool::Holder;
+use crate::vpn::port::Port;
 use crate::{console, limits};
 
-pub(crate) struct Hub {
-    device: Arc<dyn Device>,
-    /// Each with the server's own address.
-    subnets: Vec<IpNet>,
-    advertisement: Capsule,
-    table: Mutex<Table>,
-    /// For packets from the device.
-    reporter: Reporter,
-    status: Arc<Status>,
+/// A client whose tunnel is about to open.
+pub(crate) struct Visit {
+    hub: Arc<Hub>,
+    holder: Holder,
+    connection: Connection,
 }
 
-struct Table {
-    pools: Vec<Pool>,
-    members: BTreeMap<IpAddr, Arc<Member>>,
-}
-
-struct Member {
-    port: Port,
-    /// The same client has come back, before this tunnel was known to be dead.
-    displaced: CancellationToken,
-}
-
-impl Hub {
-    pub(super) fn new(
-        device: Arc<dyn Device>,
-        subnets: &[IpNet],
-        routes: &[IpNet],
-        status: Arc<Status>,
-    ) -> Result<Arc<Self>> {
-        let ranges = routes::ranges(&[subnets, routes].concat());
-        if ranges.len() > limits::VPN_RANGES {
-            return Err(Error::usage(format!(
-                "clients take {} routes at most; join some --route into larger networks",
-                limits::VPN_RANGES
-            )));
-        }
-        device.configure(subnets, &[])?;
-        Ok(Arc::new(Self {
-            device,
-            subnets: subnets.to_vec(),
-            advertisement: capsules::advertise(&ranges),
-            table: Mutex::new(Table {
-                pools: subnets.iter().copied().map(Pool::new).collect(),
-                members: BTreeMap::new(),
-            }),
-            reporter: Reporter::default(),
-            status,
-        }))
-    }
-
-    pub(super) fn addresses(&self) -> &[IpNet] {
-        &self.subnets
-    }
-
-    /// Carries packets from the device to their clients, until the device fails.
-    pub(super) async fn route(self: Arc<Self>) -> Error {
-        pump(&*self.device, |batch| {
-            let packets = batch.iter().filter_map(|bytes| Packet::parse(bytes));
-            let packets: Vec<_> = packets
-                .filter(|packet| is_routable(packet.destination))
-                .collect();
-            for run in packets.chunk_by(|a, b| a.destination == b.destination) {
-                let bounce = |message: &[u8]| self.device.write(&[message]);
-                if let Some(member) = self.member(run[0].destination) {
-                    member.port.send(run, bounce);
-                    continue;
-                }
-                self.status.count(Dropped::Undeliverable, run.len());
-                if let Some(message) =
-                    self.reporter
-                        .report(&run[0], Problem::NoRoute, run[0].destination)
-                {
-                    bounce(&message);
-                }
-            }
-        })
-        .await
-    }
-
+impl Visit {
     /// For a request with these `fields`, from a client whose `credential` has been accepted.
-    pub(crate) fn visit(
-        self: &Arc<Self>,
+    pub(crate) fn new(
+        hub: Arc<Hub>,
         credential: Context,
         fields: &HeaderMap,
         connection: &Connection,
-    ) -> Visit {
+    ) -> Self {
         let mut run = credential.clone();
         match fields.get(LEASE) {
             Some(secret) => run.update(&[b"\n", secret.as_bytes()].concat()),
@@ -121,8 +49,8 @@ impl Hub {
                 move |at| digest.as_ref()[at]
             })
         };
-        Visit {
-            hub: self.clone(),
+        Self {
+            hub,
             holder: Holder {
                 credential: finish(credential),
                 run: finish(run),
@@ -131,23 +59,15 @@ impl Hub {
         }
     }
 
-    fn member(&self, address: IpAddr) -> Option<Arc<Member>> {
-        lock(&self.table).members.get(&address).cloned()
-    }
-}
-
-/// A client whose tunnel is about to open.
-pub(crate) struct Visit {
-    hub: Arc<Hub>,
-    holder: Holder,
-    connection: Connection,
-}
-
-impl Visit {
-    pub(crate) async fn run(self, outlet: Outlet, mut inlet: Inlet) {
+    pub(crate) async fn run(self, outlet: Outlet, inlet: Inlet) {
         outlet.send_capsule(self.hub.advertisement.clone()).await;
+        let (station, status) = (
+            self.hub.station_for(&self.connection),
+            self.hub.status.clone(),
+        );
+        let (port, mut entrance) = Port::open((outlet, inlet), &self.connection, station, status);
         let member = Arc::new(Member {
-            port: Port::new(outlet, self.hub.status.clone()),
+            port,
             displaced: CancellationToken::new(),
         });
         let mut stay = Stay {
@@ -156,23 +76,18 @@ impl Visit {
             addresses: Vec::new(),
             said_goodbye: false,
         };
-        let mut ticks = tokio::time::interval(limits::VPN_MTU_SETTLING);
         let serving = async {
             loop {
-                tokio::select! {
-                    biased;
-                    arrival = inlet.recv() => match arrival {
-                        // Not one more packet, once its addresses are another tunnel's.
-                        _ if member.displaced.is_cancelled() => return false,
-                        Ok(Arrival::Payloads(payloads)) => stay.on_packets(&payloads),
-                        Ok(Arrival::Capsule(capsule)) => stay.on_capsule(&capsule).await,
-                        Ok(Arrival::End) => return true,
-                        Err(error) => {
-                            return error.kind() == ErrorKind::ConnectionLost
-                                && error.code() == Some(Code::NO_ERROR);
-                        }
-                    },
-                    _ = ticks.tick() => member.port.watch_mtu(),
+                match entrance.recv().await {
+                    // Not one more packet, once its addresses are another tunnel's.
+                    _ if member.displaced.is_cancelled() => return false,
+                    Ok(Arrival::Payloads(payloads)) => stay.on_packets(&payloads),
+                    Ok(Arrival::Capsule(capsule)) => stay.on_capsule(&capsule).await,
+                    Ok(Arrival::End) => return true,
+                    Err(error) => {
+                        return error.kind() == ErrorKind::ConnectionLost
+                            && error.code() == Some(Code::NO_ERROR);
+                    }
                 }
             }
         };
@@ -231,7 +146,7 @@ impl Stay {
             .member(packet.destination)
             .ok_or(Problem::NoRoute)?;
         let bytes = &packet.forwarded().ok_or(Problem::HopLimit)?;
-        let bounce = |message: &[u8]| self.member.port.outlet.send(&[message]);
+        let bounce = |message: &[u8]| self.member.port.transmit(&[message]);
         neighbour.port.send(&[Packet { bytes, ..*packet }], bounce);
         Ok(())
     }
@@ -255,9 +170,7 @@ impl Stay {
             let address = self.lease(wish.prefix.addr());
             Address {
                 request: wish.request,
-                prefix: address
-                    .unwrap_or(capsules::unspecified(wish.prefix.addr()))
-                    .into(),
+                prefix: address.unwrap_or(unspecified(wish.prefix.addr())).into(),
             }
         };
         let mut all: Vec<_> = wishes.iter().map(&mut answer).collect();
