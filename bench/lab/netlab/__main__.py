@@ -68,7 +68,8 @@ def measure(scenario: Scenario, options: argparse.Namespace, work: Path) -> repo
     results: report.Results = {name: {} for name in names}
     with ThreadPoolExecutor(options.jobs) as pool:
         for trial, (outcome, output) in zip(trials, pool.map(Trial.run, trials), strict=True):
-            slug = re.sub(r"\W+", "-", f"{scenario.name} {trial.flow} {trial.round}".lower())
+            size = scenario.size if scenario.smaller_sizes else ""
+            slug = re.sub(r"\W+", "-", f"{scenario.name} {size} {trial.flow} {trial.round}".lower())
             log = options.out / "logs" / f"{slug}.log"
             log.write_text(output)
             if isinstance(outcome, LabError):
@@ -94,7 +95,16 @@ def play(scenario: Scenario, options: argparse.Namespace, work: Path) -> bool:
     if chart := report.chart(scenario, results):
         stem.with_suffix(".svg").write_text(chart)
         print(f"chart: {stem.with_suffix('.svg')}", flush=True)
-    complete = all(len(rounds) == options.rounds for rounds in results.values())
+    by_size = {
+        size: measure(replace(scenario, size=size), options, work)
+        for size in scenario.smaller_sizes
+    } | {scenario.size: results}
+    runs = [rounds for each in by_size.values() for rounds in each.values()]
+    complete = all(len(rounds) == options.rounds for rounds in runs)
+    if complete and scenario.smaller_sizes and len(results) > 1:
+        table, chart = report.by_size(scenario.title, by_size)
+        (options.out / f"{stem.name}-sizes.svg").write_text(chart)
+        print(table, f"chart: {stem}-sizes.svg", sep="\n", flush=True)
     return complete and all(met for met, _ in verdicts)
 
 

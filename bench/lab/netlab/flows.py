@@ -154,7 +154,7 @@ class Mptcp(Flow):
                 flags = "signal backup" if self.standby else "signal"
                 network.server.ip(f"mptcp endpoint add {path.server_ip} {flags}")
 
-        end: Command = [sys.executable, "-S", Path(__file__).with_name("mptcp_end.py")]
-        end += [self.congestion, str(PORT)]
+        end: Command = [sys.executable, "-S", Path(__file__).with_name("tcp_end.py")]
+        end += ["mptcp", self.congestion, str(PORT)]
         stage.serve([*end, "serve", stage.file])
         return network.client.start([*end, "get", first.server_ip], stage.log)

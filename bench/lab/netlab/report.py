@@ -4,7 +4,7 @@ import math
 from operator import sub
 
 from . import charts
-from .measures import Measure, Median, Record
+from .measures import COMPLETION, Measure, Median, Record
 from .scenarios import Goal, Scenario
 
 # By flow, then by round. A round that failed is missing.
@@ -19,6 +19,10 @@ def table(results: Results, measures: list[Measure]) -> str:
             for m in measures
         ]
         rows.append([name, str(len(rounds)), *cells])
+    return columns(rows)
+
+
+def columns(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -55,3 +59,21 @@ def chart(scenario: Scenario, results: Results) -> str | None:
         records["TCP with the kernel's CUBIC, beside it"] = Record(rival, 0, 0)
     capacity = sum(shape.mbit_per_second for shape in scenario.shapes)
     return charts.goodput(scenario.title, records, scenario.faults(typical), capacity)
+
+
+def by_size(title: str, results: dict[int, Results]) -> tuple[str, str]:
+    """A table and a chart of each flow's time over the last flow's. No round may be missing."""
+    *names, base = next(iter(results.values()))
+
+    def times(size: int, name: str) -> list[float]:
+        return [COMPLETION.of(record) for _, record in sorted(results[size][name].items())]
+
+    ratios = {
+        name: {size: Median.of_ratios(times(size, name), times(size, base)) for size in results}
+        for name in names
+    }
+    rows = [["size", f"{base}, ms", *(f"{name} / {base}" for name in names)]]
+    for size in results:
+        cells = [ratios[name][size].show(3) for name in names]
+        rows.append([charts.size_label(size), Median.of(times(size, base)).show(0), *cells])
+    return columns(rows), charts.ratios(f"{title}: time over {base.lower()} time", ratios)

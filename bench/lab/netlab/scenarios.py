@@ -22,6 +22,7 @@ from .measures import (
     Measure,
 )
 from .topology import Network, Shape
+from .tunnels import Direct, Forward, Vpn
 
 MB = 1_000_000
 
@@ -54,6 +55,8 @@ class Scenario:
     time_limit: float = 30
     # When a TCP flow starts to share the first path.
     rival_from: float | None = None
+    # Sizes to download too, for a chart of each flow's time over the last flow's.
+    smaller_sizes: tuple[int, ...] = ()
 
     @property
     def measures(self) -> list[Measure]:
@@ -85,8 +88,25 @@ MIGRATING = [Scripted(f"Ebbtide TCPLS, {name.upper()}", name, MOVES) for name in
 STAYING = Scripted("Ebbtide TCPLS, CUBIC, not migrating")
 TIMID, CUBIC = Path(__file__).with_name("timid.bpf.c"), CONTROLLERS / "cubic.bpf.c"
 UPGRADED = Scripted("Ebbtide TCPLS", controllers=((0, TIMID), (10, CUBIC)))
+TUNNELS: list[Flow] = [Forward("Ebbtide forward"), Vpn("Ebbtide VPN")]
 # What TCP delivers on a path of the default shape.
 PATH_GOODPUT = Shape().mbit_per_second * 1448 / 1500
+
+
+def vpn_overhead(name: str, congestion: str, smaller_sizes: tuple[int, ...] = ()) -> Scenario:
+    """The experiments of the Pluginized QUIC paper, sections 4.2 and 4.5."""
+    one = Vpn("Ebbtide VPN, one path", congestion, paths=1)
+    two, direct = Vpn("Ebbtide VPN, two paths", congestion), Direct("Direct", congestion)
+    return Scenario(
+        name,
+        f"TCP with {congestion.upper()} through the VPN, at 25 Mbit/s and 20 ms",
+        topology.multihomed,
+        [Shape()] * 2,
+        10 * MB,
+        [one, two, direct],
+        [Goal(COMPLETION, one, direct, at_most=1.07), Goal(COMPLETION, two, direct, at_most=0.6)],
+        smaller_sizes=smaller_sizes,
+    )
 
 
 def rotation(_: int) -> list[Fault]:
@@ -257,5 +277,31 @@ SCENARIOS = [
         lambda _: [faults.mark(UPGRADED.controllers[-1][0], "CUBIC sent")],
         time_limit=120,
         rival_from=3,
+    ),
+    vpn_overhead("vpn", "cubic", (10_000, 100_000, MB)),
+    vpn_overhead("vpn-bbr", "bbr"),
+    Scenario(
+        "tunnel-readdress",
+        "A tunnel's only interface comes back with a new address",
+        topology.laptop,
+        [Shape()],
+        10 * MB,
+        [
+            *TUNNELS,
+            Forward("Ebbtide forward, no --path", paths=0),
+            Vpn("Ebbtide VPN, no --path", paths=0),
+        ],
+        [],
+        lambda _: [faults.unplug(1, 1), faults.replug(1.5, 1)],
+    ),
+    Scenario(
+        "tunnel-blackhole",
+        "One of a tunnel's two paths is blackholed",
+        topology.multihomed,
+        [Shape()] * 2,
+        15 * MB,
+        TUNNELS,
+        [],
+        lambda number: [faults.blackhole(1, 1 + number % 2)],
     ),
 ]

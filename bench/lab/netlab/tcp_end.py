@@ -1,8 +1,13 @@
-"""One end of a download over Multipath TCP: CONGESTION PORT (serve FILE | get ADDRESS)."""
+"""One end of a download: (tcp | mptcp) CONGESTION PORT (serve FILE | get ADDRESS | time ADDRESS).
+
+`time` writes one byte before it connects, so that the interpreter's start can be left out.
+"""
 
 import socket
 import sys
 from pathlib import Path
+
+PROTOCOLS = {"tcp": socket.IPPROTO_TCP, "mptcp": socket.IPPROTO_MPTCP}
 
 
 def serve(listener: socket.socket, port: int, file: Path) -> None:
@@ -25,12 +30,13 @@ def get(connection: socket.socket, port: int, address: str) -> None:
 
 
 def main() -> None:
-    congestion, port, role, argument = sys.argv[1:]
-    with socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_MPTCP) as sock:
+    protocol, congestion, port, role, argument = sys.argv[1:]
+    with socket.socket(socket.AF_INET, socket.SOCK_STREAM, PROTOCOLS[protocol]) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, congestion.encode())
         if role == "serve":
             serve(sock, int(port), Path(argument))
         else:
+            print(end="." if role == "time" else "", flush=True)
             get(sock, int(port), argument)
 
 
