@@ -3,7 +3,7 @@
 use ebbtide_plugin_sdk::{Field, gf_mul_add, output, reserve_frame};
 
 use crate::store::{LANES, Store};
-use crate::wire::{REPAIR, Repair, SPARE_ROOM, SYMBOL, bits};
+use crate::wire::{Aligned, REPAIR, Repair, SPARE_ROOM, SYMBOL, bits};
 
 /// Repair symbols that may wait for the congestion window. More are not worth sending.
 const QUEUE: usize = 64;
@@ -100,7 +100,7 @@ impl Encoder {
         window.sources = Repair {
             path,
             newest: number,
-            mask: window.sources.mask.unbounded_shl(gap) | 1,
+            mask: newest(window.sources.mask.unbounded_shl(gap) | 1, source),
             seed: 0,
         };
         window.uncovered = source.min(window.uncovered + 1);
@@ -127,7 +127,7 @@ impl Encoder {
             let path = window.sources.path;
             if is_ending && core::mem::take(&mut window.has_tail) {
                 let in_flight = in_flight(window.sources).count_ones();
-                let count = self.settings.repair.min(1 + in_flight.div_ceil(4));
+                let count = self.settings.repair.min(2 + in_flight);
                 self.schedule(lane, self.settings.source.min(in_flight), count, true);
             } else if self.settings.protects_all && window.uncovered > 0 && !self.is_timing {
                 // More may follow soon, and share the repair symbol.
@@ -158,12 +158,15 @@ impl Encoder {
     fn schedule(&mut self, lane: usize, sources: u32, count: u32, is_tail: bool) {
         self.windows[lane].uncovered = 0;
         let all = self.windows[lane].sources;
-        let stride = if self.settings.is_xor { count } else { 1 };
+        let covered = newest(all.mask, sources);
         for index in 0..count {
-            let covered = bits(all.mask).take(sources as usize);
-            let covered = covered.skip((index % stride) as usize);
-            let covered = covered.step_by(stride as usize);
-            let mask = covered.fold(0, |mask, bit| mask | 1 << bit);
+            let mask = match self.settings.is_xor && count > 1 {
+                true => {
+                    let turns = bits(covered).skip(index as usize).step_by(count as usize);
+                    turns.fold(0, |mask, bit| mask | 1 << bit)
+                }
+                false => covered,
+            };
             if mask == 0 || self.waiting == QUEUE {
                 return;
             }
@@ -172,13 +175,9 @@ impl Encoder {
             let repair = Repair { mask, seed, ..all };
             self.queue[(self.first + self.waiting) % QUEUE] = (repair, is_tail);
             self.waiting += 1;
-            reserve_frame(REPAIR, Repair::LEN + self.longest(lane, repair));
+            // Even a short one gets a packet to itself, so that they are not lost together.
+            reserve_frame(REPAIR, Repair::LEN + SYMBOL);
         }
-    }
-
-    fn longest(&self, lane: usize, repair: Repair) -> usize {
-        let symbols = repair.numbers().filter_map(|n| self.store.get(lane, n));
-        symbols.map(<[u8]>::len).max().unwrap_or(0)
     }
 
     /// Leaves out the sources that have been overwritten since, or that no longer fit.
@@ -192,11 +191,11 @@ impl Encoder {
         if is_tail {
             repair.mask = in_flight(repair);
         }
-        let (mut sum, mut len) = ([0; SYMBOL], 0);
+        let (mut sum, mut len) = (Aligned([0; SYMBOL]), 0);
         for number in repair.numbers() {
             match self.store.get(lane, number) {
                 Some(symbol) if Repair::LEN + symbol.len() <= room => {
-                    gf_mul_add(&mut sum, symbol, repair.coefficient(number));
+                    gf_mul_add(&mut sum.0, symbol, repair.coefficient(number));
                     len = len.max(symbol.len());
                 }
                 _ => repair.mask &= !(1 << (repair.newest - number)),
@@ -204,7 +203,7 @@ impl Encoder {
         }
         if repair.mask != 0 {
             output(&repair.write());
-            output(&sum[..len]);
+            output(&sum.0[..len]);
         }
     }
 }
@@ -215,4 +214,12 @@ fn in_flight(repair: Repair) -> u64 {
     let oldest = Field::OldestInFlight.get_on(repair.path);
     let count = (repair.newest + 1).saturating_sub(oldest).min(64);
     repair.mask & !u64::MAX.unbounded_shl(count as u32)
+}
+
+/// A mask's `count` lowest bits that are set.
+fn newest(mut mask: u64, count: u32) -> u64 {
+    while mask.count_ones() > count {
+        mask ^= 1 << mask.ilog2();
+    }
+    mask
 }

@@ -13,6 +13,10 @@ pub const NAME_LEN: usize = 12;
 /// the symbol's length, and a packet number that may have grown by three bytes.
 pub const SPARE_ROOM: usize = 8 + 2 + Repair::LEN + 2 + 3;
 
+/// The host's vector instructions are quickest on whole cache lines.
+#[repr(align(32))]
+pub struct Aligned<T>(pub T);
+
 /// What comes before the symbol in a REPAIR frame.
 #[derive(Clone, Copy)]
 pub struct Repair {
