@@ -7,7 +7,8 @@ use rcgen::{KeyPair, RsaKeySize};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::WebPkiSupportedAlgorithms;
-use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::sign::{CertifiedKey, Signer, SigningKey};
 use rustls::{CertificateError, Error, RootCertStore, SignatureAlgorithm, SignatureScheme};
 
@@ -155,6 +156,22 @@ fn each_standard_one_works_and_cannot_be_forged() {
         let signature = key.key.choose_scheme(&offered).unwrap().sign(b"another");
         check(key, signature.unwrap(), false);
     }
+}
+
+#[test]
+fn rsa_1024_is_refused_as_our_key_and_as_a_peers() {
+    let pem = include_bytes!("rsa-1024.pem");
+    let certificate = CertificateDer::from_pem_slice(pem).unwrap();
+    let key = PrivateKeyDer::from_pem_slice(pem).unwrap();
+    assert!(ebbtide_proto::ServerConfig::with_single_cert(vec![certificate.clone()], key).is_err());
+
+    // Nothing here can sign with it. Its signature on the certificate is true, and is checked before
+    // the handshake's, whose key of another kind would give another error.
+    let signer = certified(Identity::shared()).key;
+    assert_bad_signature(&Ends::with_key(CertifiedKey::new(
+        vec![certificate],
+        signer,
+    )));
 }
 
 /// One test each, so that the slow ones run side by side.
