@@ -15,6 +15,11 @@ interop_cargo() {
     CARGO_TARGET_DIR="$target" RUSTFLAGS="${RUSTFLAGS:-} -L native=$libraries" cargo "$@"
 }
 
+# Naming a test gives the dependencies the features that `cargo test` has built them with.
+build_tool() {
+    (cd .. && CARGO_TARGET_DIR="$target" cargo build --locked --bin ebbtide --test tool)
+}
+
 require_install() {
     if ! cmp -s requirements.txt "$venv/requirements.txt"; then
         echo "The peers are missing or out of date: run interop/install." >&2
