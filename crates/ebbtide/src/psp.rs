@@ -2,7 +2,7 @@
 //! [`Sender`] and [`Receiver`], and QUIC inside it.
 //!
 //! A connection starts as ordinary QUIC, and moves to the server's PSP port if both ends ask for
-//! that. It then lacks forward secrecy until the receiver's master key is evicted.
+//! that. It then lacks forward secrecy until both ends' master keys are evicted.
 //!
 //! ```no_run
 //! # async fn example(mut server: ebbtide::ServerConfig, mut client: ebbtide::ClientConfig)
@@ -40,7 +40,8 @@ impl Endpoint {
     /// later clients that reach it at that socket's IP address. A client needs no such socket, but
     /// uses one if it has it.
     pub fn listen_psp(&self, socket: std::net::UdpSocket) -> io::Result<SocketAddr> {
-        let port = Port::new(UdpSocket::new(socket)?, None)?;
+        let mut port = Port::new(UdpSocket::new(socket)?, None)?;
+        port.is_psp = true;
         let address = port.address;
         self.update(|state| {
             state.ports.first().ok_or_else(crate::endpoint::stopped)?;
@@ -61,8 +62,7 @@ impl Endpoint {
         });
     }
 
-    /// The PSP packets that were dropped before they reached any connection. Those that did are in
-    /// its [`stats`](Connection::stats).
+    /// All PSP packets so far: those of every connection, and those that reached none.
     pub fn psp_counters(&self) -> Counters {
         lock(&self.shared().state).proto.psp_counters()
     }

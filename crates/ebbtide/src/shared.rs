@@ -109,7 +109,7 @@ impl EndpointState {
         self.ports
             .iter()
             .filter(|port| port.owner.is_none() && Some(port.address) != self.previous_port)
-            .filter(|port| !self.proto.psp_addresses().contains(&port.local()))
+            .filter(|port| !port.is_psp)
             .filter_map(|port| Some((port.reach(remote)?, port.local())))
             .min_by_key(|(reach, _)| *reach)
             .map(|(_, local)| local)

@@ -261,7 +261,7 @@ impl TransportConfig {
     }
 
     /// Moves 1-RTT packets into [PSP](psp) if the peer offers that too. Off by default, because
-    /// they then lack forward secrecy until the receiver's master key is evicted. Such a connection
+    /// they then lack forward secrecy until both ends' master keys are evicted. Such a connection
     /// has one path, and a server needs a [PSP port](crate::Endpoint::add_psp_address).
     pub fn psp(&mut self, config: Option<psp::Config>) -> &mut Self {
         self.psp = config;

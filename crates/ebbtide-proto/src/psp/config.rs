@@ -47,7 +47,7 @@ pub enum Status {
     Pending,
     /// They do.
     Active,
-    /// They do not, and will not.
+    /// They do not. A client tries no more; a server that has stopped waiting still lets it come.
     Unavailable(Unavailable),
 }
 
@@ -61,6 +61,9 @@ pub enum Unavailable {
     /// The peer did not offer it.
     #[error("the peer does not offer PSP")]
     NotOffered,
+    /// The handshake settled on a cipher for experiments, under which no key may be sent.
+    #[error("the cipher is too weak to carry PSP's keys")]
+    InsecureCipher,
     /// Nothing answered at the server's PSP port, though ordinary QUIC got through.
     #[error("PSP packets do not get through to UDP port {0}")]
     Blocked(u16),

@@ -42,8 +42,7 @@ impl Counters {
         self.authentication_failures + self.framing_errors + self.other_errors
     }
 
-    /// Counts a packet that was rejected.
-    pub fn count(&mut self, reason: Reason) {
+    pub(crate) fn count(&mut self, reason: Reason) {
         let part = match reason {
             Reason::Forged => return self.authentication_failures += 1,
             Reason::Truncated | Reason::Malformed => return self.framing_errors += 1,

@@ -88,7 +88,7 @@ impl Spi {
     }
 
     /// Which master key it selects: 0 or 1.
-    pub fn master_key(self) -> usize {
+    pub(crate) fn master_key(self) -> usize {
         (self.get() >> 31) as usize
     }
 }

@@ -4,7 +4,7 @@ use super::ack::{Ack, AckRanges};
 use super::connection_id::{ConnectionId, ResetToken};
 use super::cursor::{Encode, Reader, Sink};
 use super::multipath::PathFrame;
-use super::psp::PSP_KEYS;
+use super::psp::{KeySet, PSP_KEYS};
 use super::varint::VarInt;
 use crate::error::{Code, TransportError};
 use crate::limits::{CLOSE_REASON_BYTES, MAX_STREAM_COUNT};
@@ -58,7 +58,7 @@ pub(crate) enum Frame<'a> {
     /// A sequence number, and a server's further addresses.
     Addresses(u64, &'a [u8]),
     /// A sequence number, and a set of PSP associations.
-    PspKeys(u64, &'a [u8]),
+    PspKeys(u64, KeySet<'a>),
 }
 
 /// A piece of a stream: what a STREAM frame says about its data.
@@ -239,7 +239,7 @@ impl<'a> Frame<'a> {
                 reordering: from.varint()?,
             }),
             ADDRESSES => Self::Addresses(from.varint()?, from.prefixed()?),
-            PSP_KEYS => Self::PspKeys(from.varint()?, from.prefixed()?),
+            PSP_KEYS => Self::PspKeys(from.varint()?, KeySet(from.prefixed()?)),
             _ => Self::Path(from.varint()?, PathFrame::read(code, from)?),
         })
     }
@@ -303,7 +303,7 @@ impl Encode for Frame<'_> {
             Self::Path(id, ref frame) => frame.encode(id, out),
             Self::Crypto { offset, data }
             | Self::Addresses(offset, data)
-            | Self::PspKeys(offset, data) => {
+            | Self::PspKeys(offset, KeySet(data)) => {
                 fields(&[offset]);
                 out.prefixed(data);
             }

@@ -1,5 +1,7 @@
 //! Our extension for QUIC inside PSP: its transport parameter, and the headers of its packets.
 
+use std::fmt;
+
 use super::header::{FIXED_BIT, TAG_LEN};
 use crate::psp::header::{HEADER_LEN, IV_AT, OFFSET_UNIT};
 use crate::psp::{Header, NextHeader, Spi, Version};
@@ -40,6 +42,16 @@ impl Offer {
             clear_header: flags & 1 != 0,
             port: u16::from_be_bytes([high, low]),
         })
+    }
+}
+
+/// The associations in a PSP_KEYS frame, which must never reach a log.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct KeySet<'a>(pub(crate) &'a [u8]);
+
+impl fmt::Debug for KeySet<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("KeySet").finish_non_exhaustive()
     }
 }
 

@@ -130,6 +130,23 @@ mod insecure_build {
     }
 
     #[test]
+    fn none_carries_psps_keys() {
+        use ebbtide_proto::psp::{Config, Status, Unavailable};
+        for &cipher in &Cipher::ALL[3..] {
+            let mut sim = agreed(cipher).sim(1, Conditions::default());
+            sim.transport(|config| config.psp(Some(Config::default())));
+            let port = (ebbtide_sim::SERVER.ip(), 1000).into();
+            sim.server.endpoint.add_psp_address(port);
+            let pair = sim.connect();
+            Transfer::new(pair, Side::Server, &[500_000]).run(&mut sim);
+            for side in [Side::Client, Side::Server] {
+                let status = sim.end(pair, side).psp_status();
+                assert_eq!(status, Status::Unavailable(Unavailable::InsecureCipher));
+            }
+        }
+    }
+
+    #[test]
     fn each_leaves_out_what_its_name_says_and_no_more() {
         const TEXT: &[u8] = b"for all to read";
         for cipher in Cipher::ALL.iter().copied().chain(insecure()) {

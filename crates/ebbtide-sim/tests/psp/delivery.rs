@@ -240,9 +240,29 @@ fn a_close_travels_in_psp() {
         net.sim.end(pair, side).close(now, 7u32.into(), b"done");
         net.sim.run_for(SECOND);
         let reason = net.sim.end(pair, !side).close_reason().unwrap().to_string();
+        let host = [&net.sim.client, &net.sim.server][side as usize];
+        assert!(host.endpoint.psp_counters().packets_received > 0);
         assert!(
             reason.contains("done") && capture.take().iter().all(is_psp),
             "{reason}"
         );
+    }
+}
+
+#[test]
+fn nothing_depends_on_runs_or_on_landing() {
+    let config = *Config::default().clear_header(true);
+    for (config, traced) in [(config, true), (config, false), (Config::default(), true)] {
+        let mut net = Net::plain();
+        net.sim.client.receive_buffer = None;
+        net.sim.transport(|transport| match traced {
+            true => transport
+                .psp(Some(config))
+                .qlog(|_, _| Some(Box::new(std::io::sink()))),
+            false => transport.psp(Some(config)).always_decrypt_in_place(true),
+        });
+        let pair = net.connect();
+        net.exchange(pair, 500_000);
+        assert!(net.counters(pair, Side::Client).bytes_received > 500_000);
     }
 }

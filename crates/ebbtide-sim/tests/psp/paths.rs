@@ -205,3 +205,77 @@ fn a_nat_may_give_psp_a_mapping_of_its_own_and_change_it() {
     assert_eq!(net.sim.end(pair, Side::Server).addresses().remote.port(), 3);
     assert_eq!(statuses(&mut net.sim, pair), [Status::Active; 2]);
 }
+
+#[test]
+fn a_download_leaves_a_port_that_is_blocked_midway() {
+    for side in SIDES {
+        let mut net = Net::plain();
+        let pair = net.connect();
+        let mut transfer = Transfer::new(pair, Side::Server, &[8 << 20]);
+        net.sim
+            .run_until(|sim| transfer.pump(sim) || transfer.received() > 1 << 20);
+        net.link_to(side).tap(|datagram| !is_psp(datagram));
+        let start = net.sim.now;
+        transfer.run(&mut net.sim);
+        assert!(net.sim.now - start < 6 * SECOND);
+        assert_eq!(net.sim.end(pair, Side::Client).addresses().remote, SERVER);
+    }
+}
+
+#[test]
+fn checking_on_a_silent_server_keeps_no_idle_connection_alive() {
+    let mut net = Net::plain();
+    let pair = net.connect();
+    net.exchange(pair, 100_000);
+    net.sim.run_for(32 * SECOND);
+    assert!(
+        SIDES
+            .iter()
+            .all(|side| net.sim.end(pair, *side).is_drained())
+    );
+}
+
+#[test]
+fn the_ordinary_port_is_tried_for_as_long_as_an_outage_lasts() {
+    let mut net = Net::plain();
+    let pair = net.connect();
+    let mut transfer = Transfer::new(pair, Side::Client, &[1 << 20]);
+    net.sim.up.tap(|_| false);
+    net.sim.run_with(12 * SECOND, |sim| _ = transfer.pump(sim));
+    net.sim.up.tap(|datagram| !is_psp(datagram));
+    transfer.run(&mut net.sim);
+    assert_eq!(net.sim.end(pair, Side::Client).addresses().remote, SERVER);
+}
+
+#[test]
+fn a_client_that_has_given_up_ignores_a_late_answer() {
+    // Validation may take longer here than the client waits for PSP.
+    let mut net = Net::plain();
+    let psp = Some(Config::default());
+    net.sim
+        .transport(|config| config.psp(psp).initial_rtt(5 * SECOND));
+    let pair = net.sim.connect();
+    net.sim.up.tap(|datagram| !is_psp(datagram));
+    net.sim.run_until(|sim| statuses(sim, pair)[0] == BLOCKED);
+    net.sim.up.untap();
+    net.sim.run_for(15 * SECOND);
+    assert_eq!(statuses(&mut net.sim, pair)[0], BLOCKED);
+}
+
+#[test]
+fn a_server_names_the_psp_socket_that_suits_a_client_best() {
+    let addresses = ["[::]:1001", "0.0.0.0:1002", "203.0.113.1:1003"];
+    for count in 1..=addresses.len() {
+        let mut sim = Sim::new(1, Conditions::default());
+        sim.transport(|config| config.psp(Some(Config::default())));
+        for address in &addresses[..count] {
+            sim.server
+                .endpoint
+                .add_psp_address(address.parse().unwrap());
+        }
+        let pair = sim.connect();
+        sim.run_for(SECOND);
+        let port = sim.end(pair, Side::Client).addresses().remote.port();
+        assert_eq!(usize::from(port), 1000 + count);
+    }
+}

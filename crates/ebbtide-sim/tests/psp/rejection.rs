@@ -53,14 +53,9 @@ impl Target {
         seal(&master_key(self.side, 0), plain)
     }
 
-    /// The counts of all of the host's connections, and of its endpoint.
     fn counters(&self) -> Counters {
         let host = [&self.net.sim.client, &self.net.sim.server][self.side as usize];
-        let mut counters = host.endpoint.psp_counters();
-        for connection in host.connections.values() {
-            counters += connection.stats().psp.unwrap();
-        }
-        counters
+        host.endpoint.psp_counters()
     }
 
     fn inject(&mut self, datagram: Datagram) {

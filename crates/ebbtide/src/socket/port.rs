@@ -26,6 +26,8 @@ pub(crate) struct Port {
     pub(crate) address: SocketAddr,
     /// The connection whose path this socket was made for. It closes with that path.
     pub(crate) owner: Option<ConnectionHandle>,
+    /// Whether it takes nothing but PSP, so that no connection can start on it.
+    pub(crate) is_psp: bool,
     refused: AtomicU8,
     /// The source address that was refused last, and when. That says nothing of the others: it may
     /// have left the host, or be a broadcast address that a stranger wrote to.
@@ -47,6 +49,7 @@ impl Port {
             address: socket.local_addr()?,
             socket: Box::new(socket),
             owner,
+            is_psp: false,
             refused: AtomicU8::new(0),
             refused_source: Mutex::default(),
         })

@@ -25,13 +25,15 @@ pub(super) struct Router {
     /// The PSP sockets of servers, and how many of our connections use each.
     servers: HashMap<SocketAddr, usize>,
     registered: FxHashMap<ConnectionHandle, Registered>,
-    unrouted: Counters,
+    /// The packets that reached no connection, and those of connections that have ended.
+    counters: Counters,
 }
 
 #[derive(Debug, Default)]
 struct Registered {
     spis: Vec<Spi>,
     server: Option<SocketAddr>,
+    counters: Counters,
 }
 
 impl Endpoint {
@@ -41,19 +43,18 @@ impl Endpoint {
         self.router().addresses.push(local);
     }
 
-    /// The addresses that have been [added](Self::add_psp_address).
-    pub fn psp_addresses(&self) -> &[SocketAddr] {
-        self.psp.as_ref().map_or(&[], |router| &router.addresses)
-    }
-
-    /// The PSP packets that were dropped before they reached any connection. Those that did are
-    /// in its [`stats`](Connection::stats).
+    /// All PSP packets so far: those of every connection as of its last
+    /// [`maintain`](Self::maintain), and those that reached none.
     pub fn psp_counters(&self) -> Counters {
-        let counters = |router: &Router| Counters {
-            rotations: router.device.generation(),
-            ..router.unrouted
+        let Some(router) = &self.psp else {
+            return Counters::default();
         };
-        self.psp.as_deref().map(counters).unwrap_or_default()
+        let mut counters = router.counters;
+        for registered in router.registered.values() {
+            counters += registered.counters;
+        }
+        counters.rotations = router.device.generation();
+        counters
     }
 
     /// Rotates the PSP master keys if that is due, and says when to call this again. Connections
@@ -78,7 +79,7 @@ impl Endpoint {
                 spis: FxHashMap::default(),
                 servers: HashMap::new(),
                 registered: FxHashMap::default(),
-                unrouted: Counters::default(),
+                counters: Counters::default(),
             })
         })
     }
@@ -91,9 +92,11 @@ impl Endpoint {
         route: Addresses,
     ) -> Option<Box<Psp>> {
         let config = config.psp?;
-        let mut addresses = self.psp_addresses().iter();
+        let addresses = self.psp.iter().flat_map(|router| &router.addresses);
+        // `[::]` comes last, since it need not take IPv4.
         let port = addresses
-            .find(|ours| can_serve(ours, route))
+            .filter(|ours| can_serve(ours, route))
+            .min_by_key(|ours| (ours.ip().is_unspecified(), ours.is_ipv6()))
             .map(SocketAddr::port);
         (side == Side::Client || port.is_some())
             .then(|| Psp::new(config, self.router().device.clone(), side, port))
@@ -128,7 +131,7 @@ impl Endpoint {
                 Some(Routed::Connection(handle, datagrams.split_off(count)))
             }
             Err(reason) => {
-                router.unrouted.count(reason);
+                router.counters.count(reason);
                 datagrams.split_off(1);
                 None
             }
@@ -143,14 +146,18 @@ impl Endpoint {
     ) {
         let (side, mut server) = (connection.side(), connection.addresses().remote);
         let renewed = connection.maintain_psp(now);
-        let Some(router) = self.psp.as_mut() else {
+        let (Some(router), Some(psp)) = (&mut self.psp, connection.psp_state()) else {
             return;
         };
-        if let Some(psp) = renewed.filter(|_| self.connections.contains_key(&handle)) {
+        if renewed && self.connections.contains_key(&handle) {
             router.set_spis(handle, psp.receive.spis().collect());
         }
+        let Some(registered) = router.registered.get_mut(&handle) else {
+            return;
+        };
+        registered.counters = psp.counters;
         // The server's IP address changes if the client moves to its preferred one.
-        if let Some(port) = connection.psp_port().filter(|_| side == Side::Client) {
+        if let Some(port) = psp.server_port.filter(|_| side == Side::Client) {
             server.set_port(port);
             router.set_server(handle, Some(server));
         }
@@ -193,7 +200,7 @@ impl Router {
     pub(super) fn remove(&mut self, handle: ConnectionHandle) {
         self.set_spis(handle, Vec::new());
         self.set_server(handle, None);
-        self.registered.remove(&handle);
+        self.counters += self.registered.remove(&handle).unwrap_or_default().counters;
     }
 }
 

@@ -38,8 +38,12 @@ pub(crate) struct Course {
     pub(crate) give_up_at: Option<Instant>,
     /// Whether the route that a client is validating was our idea, and not its application's.
     pub(crate) probing: bool,
-    /// Routes probed since the last move or, inside PSP, since the last acknowledgement.
+    /// How often it has probed the PSP port.
     pub(crate) probes: u8,
+    /// The count of probe timeouts at which the ordinary port last failed to answer.
+    pub(crate) tried_until: u32,
+    /// When a client checks that the server's silence is not PSP's.
+    pub(crate) ping_at: Option<Instant>,
     /// Where a client was before it moved to PSP.
     pub(crate) ordinary: Option<Addresses>,
 }
@@ -84,7 +88,11 @@ impl Psp {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        let deadlines = [self.course.give_up_at, self.receive.renew_at];
+        let deadlines = [
+            self.course.give_up_at,
+            self.course.ping_at,
+            self.receive.renew_at,
+        ];
         deadlines.into_iter().flatten().min()
     }
 }

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use crate::psp::header::{HEADER_LEN, IV_AT};
 use crate::psp::{Opener, Reason, Sealer};
-use crate::quic::landing::{Landing, MAX_LEAD, position};
+use crate::quic::landing::{Landing, MAX_LEAD};
 use crate::quic::run::MIN_PACKET;
+use crate::quic::run::incoming::next_frame;
 use crate::stream::StreamId;
 use crate::wire::cursor::{Encode, Writer};
-use crate::wire::frame::{Chunk, Frame, Frames, StreamHead, sole_stream_frame};
+use crate::wire::frame::{Chunk, Frame, Frames, StreamHead};
 use crate::wire::header::TAG_LEN;
 use crate::wire::psp::{Format, MAX_HEADERS, Template};
 
@@ -133,16 +134,13 @@ impl Run {
     /// Adds the only frame of `payload`, if its data comes next and is where it belongs.
     #[inline(always)]
     fn extend(&mut self, payload: &[u8]) -> bool {
-        let expected = (self.chunk.id, self.chunk.end(), self.lead);
-        match sole_stream_frame(payload, self.reversed) {
-            Some((next, data)) if (next.id, next.offset, position(payload, data)) == expected => {
-                self.chunk.len += next.len;
-                self.chunk.fin = next.fin;
-                self.numbers.end += 1;
-                true
-            }
-            _ => false,
-        }
+        let Some(next) = next_frame(&self.chunk, payload, self.reversed, self.lead) else {
+            return false;
+        };
+        self.chunk.len += next.len;
+        self.chunk.fin = next.fin;
+        self.numbers.end += 1;
+        true
     }
 
     fn stream_bytes(&self, payload: &[u8]) -> u64 {

@@ -104,7 +104,7 @@ impl Run {
             let saved: [u8; MAX_LEAD] = *span.first_chunk().expect("an admitted packet");
             let opened = key.open(Serial(self.path, self.numbers.end), header, span, body);
             let len = span.len() - body - TAG_LEN;
-            let next = opened.then(|| self.next_frame::<REVERSED>(&span[..len], lead));
+            let next = opened.then(|| next_frame(&self.chunk, &span[..len], REVERSED, lead));
             if let Some(Some(chunk)) = next {
                 span[..lead].copy_from_slice(&saved[..lead]);
                 self.extend(chunk);
@@ -135,18 +135,23 @@ impl Run {
         .then_some(fields.header_len)
     }
 
-    /// The only frame of `payload`, if its data comes next and starts after `lead` bytes.
-    #[inline(always)]
-    fn next_frame<const REVERSED: bool>(&self, payload: &[u8], lead: usize) -> Option<Chunk> {
-        let (chunk, data) = sole_stream_frame(payload, REVERSED)?;
-        let expected = (self.chunk.id, self.chunk.end(), lead);
-        ((chunk.id, chunk.offset, position(payload, data)) == expected).then_some(chunk)
-    }
-
     #[inline(always)]
     fn extend(&mut self, next: Chunk) {
         self.chunk.len += next.len;
         self.chunk.fin = next.fin;
         self.numbers.end += 1;
     }
+}
+
+/// The only frame of `payload`, if its data comes after `last` and starts after `lead` bytes.
+#[inline(always)]
+pub(crate) fn next_frame(
+    last: &Chunk,
+    payload: &[u8],
+    reversed: bool,
+    lead: usize,
+) -> Option<Chunk> {
+    let (chunk, data) = sole_stream_frame(payload, reversed)?;
+    let expected = (last.id, last.end(), lead);
+    ((chunk.id, chunk.offset, position(payload, data)) == expected).then_some(chunk)
 }
