@@ -1,7 +1,7 @@
 //! QUIC inside PSP: a server's `--psp`, and a client's `--transport psp`.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 
 use ebbtide::psp::{Config, Counters, Unavailable};
 use ebbtide::{Connection, Endpoint};
@@ -45,23 +45,62 @@ pub(crate) fn check_server(server: &ServerArgs, common: &CommonArgs) -> Result<(
     }
 }
 
-/// Opens a PSP socket, if asked to, at each IP address that the server listens on.
+/// Opens PSP sockets, if asked to, for the IP addresses that the server was told to listen on.
 pub(crate) fn listen(
     endpoint: &Endpoint,
     ordinary: &[SocketAddr],
     server: &ServerArgs,
 ) -> Result<Vec<SocketAddr>> {
-    let mut addresses = Vec::<SocketAddr>::new();
-    let has_v4 = ordinary.iter().any(SocketAddr::is_ipv4);
-    for mut address in ordinary.iter().copied().filter(|_| server.psp) {
-        if addresses.iter().all(|other| other.ip() != address.ip()) {
-            address.set_port(server.psp_port.unwrap_or(0));
-            let socket = host::open(address, Type::DGRAM, has_v4).map(UdpSocket::from);
-            let listening = socket.and_then(|socket| endpoint.listen_psp(socket));
-            addresses.push(listening.map_err(|error| cannot_listen(address, &error))?);
+    let (wanted, v6_only) = hosts(if server.psp { ordinary } else { &[] });
+    let open = |mut address: SocketAddr| {
+        address.set_port(server.psp_port.unwrap_or(0));
+        host::open(address, Type::DGRAM, v6_only)
+            .and_then(|socket| endpoint.listen_psp(UdpSocket::from(socket)))
+            .map_err(|error| cannot_listen(address, &error))
+    };
+    wanted.into_iter().map(open).collect()
+}
+
+/// The fewest of `ordinary` whose IP addresses cover them all, so that they can share a port
+/// number, and whether `[::]` then leaves out IPv4.
+fn hosts(ordinary: &[SocketAddr]) -> (Vec<SocketAddr>, bool) {
+    let is_dual = ordinary.iter().any(|address| {
+        address.ip() == Ipv6Addr::UNSPECIFIED && !host::is_v6_only(*address, ordinary)
+    });
+    let covers = |wide: &SocketAddr, other: SocketAddr| {
+        let takes_family = wide.is_ipv6() == other.is_ipv6() || (wide.is_ipv6() && is_dual);
+        wide.ip() == other.ip() || (wide.ip().is_unspecified() && takes_family)
+    };
+    let (mut widest_first, mut hosts) = (ordinary.to_vec(), Vec::new());
+    widest_first.sort_by_key(|address| (!address.ip().is_unspecified(), address.is_ipv4()));
+    for address in widest_first {
+        if !hosts.iter().any(|wide| covers(wide, address)) {
+            hosts.push(address);
         }
     }
-    Ok(addresses)
+    (hosts, !is_dual)
+}
+
+/// What a server says as it exits.
+pub(crate) fn summary(counters: &Counters) -> String {
+    let dropped = [
+        (counters.authentication_failures, "failed authentication"),
+        (counters.framing_errors, "malformed"),
+        (counters.wrong_version, "of a wrong version"),
+        (counters.unknown_spi, "under an unknown SPI"),
+        (counters.wrong_connection, "for another connection"),
+        (counters.replays, "replayed"),
+    ];
+    let reasons = dropped.iter().filter(|(count, _)| *count > 0);
+    let reasons: String = reasons
+        .map(|(count, why)| format!("; {count} {why}"))
+        .collect();
+    format!(
+        "PSP packets: {} sent, {} received, {} dropped{reasons}",
+        counters.packets_sent,
+        counters.packets_received,
+        counters.rejected(),
+    )
 }
 
 pub(crate) fn cannot_listen(address: SocketAddr, error: &io::Error) -> Error {
@@ -109,4 +148,22 @@ pub(crate) fn report(counters: &Counters) -> Value {
         "replays": counters.replays,
         "rotations": counters.rotations,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_listening_host_gets_one_socket_of_its_own_family() {
+        let parse = |list: &str| Vec::from_iter(list.split(' ').map(|at| at.parse().unwrap()));
+        for (ordinary, expected, v6_only) in [
+            ("[::]:1 0.0.0.0:1", "[::]:1 0.0.0.0:1", true),
+            ("127.0.0.1:2 [::]:1", "[::]:1", false),
+            ("127.0.0.1:2 0.0.0.0:1 [::1]:1", "0.0.0.0:1 [::1]:1", true),
+            ("127.0.0.1:1 127.0.0.1:2", "127.0.0.1:1", true),
+        ] {
+            assert_eq!(hosts(&parse(ordinary)), (parse(expected), v6_only));
+        }
+    }
 }

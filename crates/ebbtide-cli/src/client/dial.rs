@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use ebbtide::psp::Counters;
 use ebbtide::{
     Carrier, ClientConfig, Connection, ConnectionError, Endpoint, TransportConfig, VarInt, Version,
 };
@@ -392,6 +393,15 @@ impl Dialer {
             Carrier::Quic => Fault::of_quic(server, error),
             _ => Fault::of_tcpls(server, error),
         }
+    }
+
+    /// The PSP packets of every connection so far, and those that reached none.
+    pub(crate) fn psp_counters(&self) -> Option<Counters> {
+        let mut total = (self.transport == TransportChoice::Psp).then(Counters::default)?;
+        for endpoint in self.endpoints.iter().filter_map(OnceCell::get) {
+            total += endpoint.psp_counters();
+        }
+        Some(total)
     }
 
     pub(crate) async fn close(&self, code: VarInt) {

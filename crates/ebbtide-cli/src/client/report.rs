@@ -65,6 +65,7 @@ pub(crate) struct Usage {
     pub(crate) bytes_copied: u64,
     pub(crate) paths: Vec<Path>,
     pub(crate) plugins: Vec<String>,
+    /// A session puts in its dialer's, since some packets reach no connection.
     #[serde(
         skip_serializing_if = "Option::is_none",
         serialize_with = "psp::serialize"
@@ -110,9 +111,6 @@ impl Usage {
     /// Adds a later connection, whose names then stand for the whole.
     pub(super) fn absorb(&mut self, mut later: Self) {
         later.bytes_copied += self.bytes_copied;
-        if let Some(earlier) = self.psp {
-            *later.psp.get_or_insert_default() += earlier;
-        }
         for path in std::mem::take(&mut self.paths) {
             match later
                 .paths

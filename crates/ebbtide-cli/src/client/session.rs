@@ -238,6 +238,7 @@ impl Session {
                 usage.absorb(link.usage());
             }
         }
+        usage.psp = self.dialer.psp_counters();
         usage
     }
 

@@ -72,10 +72,7 @@ impl Host {
 
         let (mut sockets, mut listeners, mut addresses) = (Vec::new(), Vec::new(), Vec::new());
         for address in wanted {
-            // `[::]` takes IPv4 too, unless that has a socket of its own on the port.
-            let v6_only = wanted
-                .iter()
-                .any(|other| other.is_ipv4() && other.port() == address.port());
+            let v6_only = is_v6_only(*address, wanted);
             let (socket, listener) =
                 bind(*address, v6_only).map_err(|error| cannot_listen(*address, &error))?;
             addresses.push(
@@ -111,7 +108,7 @@ impl Host {
             client_flags += " --cert cert.pem --key key.pem";
         }
         Ok(Self {
-            psp_addresses: psp::listen(&endpoint, &addresses, server)?,
+            psp_addresses: psp::listen(&endpoint, wanted, server)?,
             endpoint,
             listeners,
             tls,
@@ -155,6 +152,9 @@ impl Host {
 
     pub(crate) async fn close(&self, code: VarInt) {
         transport::close(&self.endpoint, code).await;
+        if !self.psp_addresses.is_empty() {
+            console::note(psp::summary(&self.endpoint.psp_counters()));
+        }
     }
 }
 
@@ -187,6 +187,12 @@ fn endpoint_config(credentials: &Credentials, addresses: &[SocketAddr]) -> Endpo
         config.token_secret(&credentials.derive(&format!("resets {addresses:?} {machine:?}")));
     }
     config
+}
+
+/// `[::]` takes IPv4 too, unless that has a socket of its own on the port.
+pub(crate) fn is_v6_only(address: SocketAddr, all: &[SocketAddr]) -> bool {
+    all.iter()
+        .any(|other| other.is_ipv4() && other.port() == address.port())
 }
 
 /// Binds UDP, and TCP on the same port number.

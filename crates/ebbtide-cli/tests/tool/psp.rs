@@ -2,8 +2,16 @@
 
 use std::net::UdpSocket;
 
+use rustix::process::Signal;
+
 use crate::support::relay::Relay;
-use crate::support::{Home, MIB, assert_has, random};
+use crate::support::{Home, MIB, Server, assert_has, random};
+
+fn psp_port(server: &Server) -> u16 {
+    let log = server.process.stderr();
+    let (_, rest) = log.split_once("PSP on 127.0.0.1:").unwrap();
+    rest.lines().next().unwrap().parse().unwrap()
+}
 
 #[test]
 fn files_go_both_ways_inside_psp_but_only_on_request() {
@@ -56,9 +64,7 @@ fn a_server_without_psp_is_an_error_that_names_the_flag() {
 fn a_psp_port_that_cannot_be_reached_is_an_error_that_names_it() {
     let home = Home::new();
     let server = home.serve("--psp");
-    let log = server.process.stderr();
-    let (_, port) = log.split_once("PSP on 127.0.0.1:").unwrap();
-    let port = port.lines().next().unwrap();
+    let port = psp_port(&server);
     // The relay forwards the ordinary port alone; the PSP port at its address leads nowhere.
     let _sink = UdpSocket::bind(format!("127.0.0.2:{port}")).unwrap();
     let relay = Relay::at_host("127.0.0.2", &server);
@@ -92,4 +98,19 @@ fn flags_that_do_not_go_with_psp_are_refused() {
     let port = taken.local_addr().unwrap().port();
     let line = format!("serve --listen 127.0.0.1:0 --psp --psp-port {port}");
     assert_has(&home.fails("listen", &line), "--psp-port");
+}
+
+#[test]
+fn a_server_reports_its_counters_as_it_exits() {
+    let home = Home::new();
+    let server = home.server(&mut home.command("perf --serve --psp"));
+    let stray = UdpSocket::bind("127.0.0.1:0").unwrap();
+    stray
+        .send_to(b"short", ("127.0.0.1", psp_port(&server)))
+        .unwrap();
+    home.ok(&format!("perf {} --transport psp --down 1k", server.at("")));
+    server.process.signal(Signal::TERM);
+    let log = server.process.wait().stderr;
+    assert_has(&log, " 1 malformed");
+    assert!(!log.contains(" 0 received"), "{log}");
 }
