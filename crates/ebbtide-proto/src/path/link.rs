@@ -122,6 +122,11 @@ impl Link {
         }
     }
 
+    /// The window holds back data that is not paced.
+    pub(crate) fn on_window_full(&mut self, now: Instant) {
+        self.limited_at = Some(now);
+    }
+
     /// The sender has run out of data, or of flow-control credit.
     pub(crate) fn on_idle(&mut self) {
         self.release_at = None;

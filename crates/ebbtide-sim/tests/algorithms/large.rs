@@ -84,6 +84,15 @@ fn a_padded_flight_copes_with_loss_reordering_and_retry() {
 }
 
 #[test]
+fn the_window_doubles_during_a_long_flight() {
+    let mut sim = Ends::with_key(chain_of(LIMIT, true)).sim(1, Conditions::default());
+    sim.client_config.pad_first_flight(4800);
+    // Some 74 kB: 12, 24 and then 48 would hold it, and a fixed window would need seven.
+    let waited = round_trips(&mut sim);
+    assert!(waited <= 4.0, "{waited}");
+}
+
+#[test]
 fn the_longest_chain_works_and_survives_loss() {
     let mut ends = Ends::with_key(chain_of(LIMIT, true));
     tls::check_chain_size(&ends.key.cert).unwrap();

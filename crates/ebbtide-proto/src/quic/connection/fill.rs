@@ -104,10 +104,13 @@ impl Connection {
         // One packet may always be out, so that 0-RTT data in flight cannot stall the handshake.
         let may_elicit =
             is_probe || !packets.sent.awaits_ack() || self.path.link.room() >= BASE_MTU.into();
-        let has_crypto = may_elicit
-            && self.handshake.crypto[space as usize]
-                .next_outgoing()
-                .is_some();
+        let stream = &self.handshake.crypto[space as usize];
+        let is_waiting = stream.next_outgoing().is_some();
+        if is_waiting && !may_elicit {
+            // Or the window would not grow, and a long flight would take a round trip for each.
+            self.path.link.on_window_full(now);
+        }
+        let has_crypto = is_waiting && may_elicit;
         if has_news || has_crypto || is_probe {
             self.push_ack(now, builder);
         }
