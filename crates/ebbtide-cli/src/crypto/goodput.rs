@@ -45,7 +45,7 @@ pub(super) struct Row {
     pub(super) bits_per_second: Estimate,
     /// Over that of AES-128 in the same round, on the same transport and MTU.
     pub(super) relative: Estimate,
-    /// The stream bytes in an average QUIC packet.
+    /// The size of an average QUIC packet.
     pub(super) bytes_per_packet: Option<f64>,
     pub(super) client: Shares,
     pub(super) server: Shares,
@@ -176,7 +176,7 @@ impl Case {
         };
         Ok(Sample {
             bits_per_second: (8.0 * bytes / (end - start).as_secs_f64()).round(),
-            bytes_per_packet: is_quic.then(|| (bytes / packets).round()),
+            bytes_per_packet: is_quic.then_some(size.into()),
             client: shares(0, open),
             server: shares(1, seal),
         })

@@ -1,6 +1,7 @@
 //! Runs the real binary, on loopback and in temporary folders.
 
 mod access;
+mod algorithms;
 mod certificates;
 mod command_line;
 mod confinement;
