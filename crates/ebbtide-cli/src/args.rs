@@ -53,7 +53,7 @@ pub(crate) enum Command {
         /// The token file; made if it is missing
         file: PathBuf,
     },
-    /// List, inspect and write protocol plugins
+    /// List, write, publish, validate and audit protocol plugins
     #[cfg(feature = "plugins")]
     #[command(subcommand)]
     Plugin(crate::plugin::Command),
@@ -269,6 +269,9 @@ pub(crate) struct CommonArgs {
     pub(crate) qlog: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) tcpls: TcplsArgs,
+    #[cfg(feature = "plugins")]
+    #[command(flatten)]
+    pub(crate) exchange: crate::trust::ExchangeArgs,
 }
 
 #[derive(Args, Clone, Default)]
@@ -370,7 +373,7 @@ pub(crate) fn name_of(value: impl ValueEnum) -> String {
         .unwrap_or_default()
 }
 
-fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
+pub(crate) fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
     let address = match text.strip_prefix("localhost:") {
         Some(port) => format!("127.0.0.1:{port}").parse(),
         None => text.parse(),

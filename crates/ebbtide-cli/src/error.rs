@@ -31,6 +31,8 @@ pub(crate) enum Kind {
     Protocol,
     #[cfg(feature = "plugins")]
     Plugin,
+    #[cfg(feature = "plugins")]
+    Trust,
     Exists,
     Busy,
     Changed,

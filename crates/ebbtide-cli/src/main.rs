@@ -18,6 +18,8 @@ mod signals;
 mod tls;
 mod token;
 mod transport;
+#[cfg(feature = "plugins")]
+mod trust;
 mod tunnel;
 mod units;
 mod vpn;

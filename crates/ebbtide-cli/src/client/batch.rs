@@ -218,6 +218,10 @@ impl Batch {
         self.session.progress.hide();
         let failure = outcome.err().or_else(|| verdict(&files));
         let report = Report::new(&self.session.progress, self.session.usage(), failure);
+        #[cfg(feature = "plugins")]
+        if report.ok {
+            crate::trust::settle().await;
+        }
         self.session.close().await;
         console::json(&Answer {
             report: &report,

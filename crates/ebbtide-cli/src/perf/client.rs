@@ -87,6 +87,10 @@ pub(super) async fn measure(
             Report::new(&progress, Usage::of(&connection), failure)
         }
     };
+    #[cfg(feature = "plugins")]
+    if report.ok {
+        crate::trust::settle().await;
+    }
     dialer.close(DONE).await;
     report
 }

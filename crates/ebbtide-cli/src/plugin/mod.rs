@@ -34,6 +34,8 @@ pub(crate) enum Command {
         #[arg(value_hint = ValueHint::DirPath)]
         dir: PathBuf,
     },
+    #[command(flatten)]
+    Trust(crate::trust::Command),
 }
 
 pub(crate) fn run(command: Command) -> Result<()> {
@@ -41,6 +43,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
         Command::List => describe::list(),
         Command::Inspect { plugin } => describe::inspect(&plugin),
         Command::New { dir } => new::run(&dir),
+        Command::Trust(command) => crate::trust::run(command),
     }
 }
 

@@ -64,6 +64,16 @@ pub(crate) fn client_config(
     Ok(config)
 }
 
+/// Those in a file, which may be none.
+#[cfg(feature = "plugins")]
+pub(crate) fn private_keys(path: &Path) -> Result<Vec<rustls::pki_types::PrivateKeyDer<'static>>> {
+    let bundle = pem::Bundle::read(path)?;
+    match bundle.has_key() {
+        true => bundle.keys(),
+        false => Ok(Vec::new()),
+    }
+}
+
 /// False only for a file of certificates with no key in it.
 pub(crate) fn may_hold_key(path: &Path) -> bool {
     // Reading a pipe a second time could wait for ever.

@@ -17,4 +17,6 @@ mod psp;
 mod support;
 mod tcpls;
 mod trees;
+#[cfg(feature = "plugins")]
+mod trust;
 mod upload;

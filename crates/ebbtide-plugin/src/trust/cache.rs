@@ -91,7 +91,8 @@ impl Cache {
     /// Stores a plugin in place of any of its name. In a full cache, the oldest makes way.
     pub fn store(&self, package: &Package) -> Result<()> {
         write(&self.path(PLUGINS, package.name.as_str()), package)?;
-        self.prune(PLUGINS, CACHED_PLUGINS)
+        prune(&self.list(PLUGINS)?, CACHED_PLUGINS);
+        Ok(())
     }
 
     /// The latest roots seen of `validator`, oldest first.
@@ -131,12 +132,14 @@ impl Cache {
 
     /// Keeps evidence that the caller has checked, and says where.
     pub fn keep(&self, evidence: &Evidence) -> Result<PathBuf> {
-        // Any developer can disown a binding, and must not push other evidence out that way.
-        let is_denial = matches!(evidence, Evidence::Spurious(_));
-        let path = self.path_of_offence(is_denial, evidence.offence());
+        let disowned = match evidence {
+            Evidence::Spurious(case) => Some(&case.denial.0.name),
+            _ => None,
+        };
+        let path = self.path_of_offence(disowned, evidence.offence());
         if !path.exists() {
             write(&path, evidence)?;
-            self.prune(DENIALS, CACHED_DENIALS)?;
+            self.prune_denials()?;
         }
         Ok(path)
     }
@@ -149,8 +152,11 @@ impl Cache {
     }
 
     pub(super) fn evidence_of(&self, offence: &Offence<'_>) -> Result<Option<Evidence>> {
-        let is_denial = matches!(offence, Offence::Spurious { .. });
-        read(&self.path_of_offence(is_denial, offence.digest()))
+        let disowned = match offence {
+            Offence::Spurious { binding, .. } => Some(&binding.name),
+            _ => None,
+        };
+        read(&self.path_of_offence(disowned, offence.digest()))
     }
 
     /// How long ago [`Self::mark_refreshed`] was called for `service`, if ever.
@@ -179,9 +185,12 @@ impl Cache {
         self.path(part, &hex::encode(key.as_bytes()))
     }
 
-    fn path_of_offence(&self, is_denial: bool, offence: Digest) -> PathBuf {
-        let part = if is_denial { DENIALS } else { EVIDENCE };
-        self.path(part, &offence.to_string())
+    /// Any developer can disown a binding, and must not push other evidence out that way.
+    fn path_of_offence(&self, disowned: Option<&Name>, offence: Digest) -> PathBuf {
+        match disowned {
+            Some(name) => self.path(DENIALS, &format!("{offence}.{name}")),
+            None => self.path(EVIDENCE, &offence.to_string()),
+        }
     }
 
     fn mark_of(&self, service: PublicKey) -> PathBuf {
@@ -207,12 +216,22 @@ impl Cache {
         Ok(files.into_iter().rev().map(|(_, path)| path).collect())
     }
 
-    fn prune(&self, part: &str, kept: usize) -> Result<()> {
-        for path in self.list(part)?.iter().skip(kept) {
-            // Another process may have been quicker.
-            let _ = fs::remove_file(path);
-        }
+    /// Those of cached plugins go last, so that denials under other names cannot flush them.
+    fn prune_denials(&self) -> Result<()> {
+        let (mut files, cached) = (self.list(DENIALS)?, self.plugins()?);
+        let name = |path: &Path| -> Option<Name> {
+            path.file_stem()?.to_str()?.split_once('.')?.1.parse().ok()
+        };
+        files.sort_by_cached_key(|path| !name(path).is_some_and(|name| cached.contains(&name)));
+        prune(&files, CACHED_DENIALS);
         Ok(())
+    }
+}
+
+fn prune(files: &[PathBuf], kept: usize) {
+    for path in files.iter().skip(kept) {
+        // Another process may have been quicker.
+        let _ = fs::remove_file(path);
     }
 }
 

@@ -9,6 +9,7 @@ use super::{
 /// One thing that a repository has accepted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Entry {
     /// The first release of a name makes its signer the name's owner.
     Release(Signed<Release>),

@@ -35,6 +35,8 @@ pub use self::name::{Name, NameError};
 pub use self::policy::{Service, TrustPolicy, TrustPolicyError};
 pub use self::refusal::{Cause, Party, Refusal};
 pub use self::statements::{Attestation, Denial, Outcome, Package, Release, Root, Verdict};
-pub use self::termination::{ModuleError, Termination, prove_termination};
+pub use self::termination::Termination;
+#[doc(hidden)]
+pub use self::termination::{ModuleError, prove_termination};
 pub use self::tree::{Binding, Proof, ProofError, Tree, TreeHead};
 pub use self::verifier::Verifier;

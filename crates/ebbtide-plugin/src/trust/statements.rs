@@ -89,8 +89,10 @@ impl Statement for Verdict {
 /// The substance of a [`Verdict`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Outcome {
     /// Every check passed.
+    #[non_exhaustive]
     Passed {
         /// What is known of each entry point.
         entry_points: BTreeMap<String, Termination>,

@@ -148,7 +148,7 @@ proptest! {
 fn entry_points(plugin: &[u8]) -> Vec<Termination> {
     match examine(plugin) {
         Outcome::Passed { entry_points, .. } => entry_points.into_values().collect(),
-        Outcome::Failed(reason) => panic!("{reason}"),
+        other => panic!("{other:?}"),
     }
 }
 

@@ -1,0 +1,34 @@
+//! Published plugins: the repository and the validator, the commands that use them, and a peer's
+//! part in the exchange. `docs/plugin-trust.md` is the manual.
+
+mod api;
+mod args;
+mod audit;
+mod fetch;
+mod keys;
+mod limits;
+mod peer;
+mod policy;
+mod publish;
+mod remote;
+mod repository;
+mod service;
+mod source;
+mod storage;
+mod validator;
+
+pub(crate) use self::args::{Command, ExchangeArgs};
+pub(crate) use self::peer::{install, settle};
+use crate::block_on;
+use crate::error::Result;
+
+pub(crate) fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Keygen { file } => keys::run(&file),
+        Command::Repository(args) => block_on(repository::run(args)),
+        Command::Validator(args) => block_on(validator::run(args)),
+        Command::Publish(args) => block_on(publish::run(args)),
+        Command::Fetch(args) => block_on(fetch::run(args)),
+        Command::Audit(args) => block_on(audit::run(args)),
+    }
+}
