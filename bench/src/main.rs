@@ -98,6 +98,9 @@ enum Command {
     /// The time to attach a plugin, beside that of a handshake.
     #[cfg(feature = "plugins")]
     Attach,
+    /// The size of a published plugin's proof and the time to check it, from 100 to 100,000 plugins.
+    #[cfg(feature = "plugins")]
+    Proofs,
     /// Downloads with and without forward erasure correction, on simulated in-flight links.
     #[cfg(feature = "plugins")]
     Fec {
@@ -155,6 +158,8 @@ impl Command {
             Self::Plugins { without } => measures::plugins::goodput(plan, &without)?,
             #[cfg(feature = "plugins")]
             Self::Attach => measures::plugins::attach(plan)?,
+            #[cfg(feature = "plugins")]
+            Self::Proofs => measures::proofs::growth(plan)?,
             #[cfg(feature = "plugins")]
             Self::Fec { links } => measures::plugins::in_flight::compare(plan, links)?,
             Self::Ends => ends()?,

@@ -17,6 +17,8 @@ pub mod memory;
 pub mod page;
 #[cfg(feature = "plugins")]
 pub mod plugins;
+#[cfg(feature = "plugins")]
+pub mod proofs;
 pub mod psp;
 
 #[derive(Args)]
