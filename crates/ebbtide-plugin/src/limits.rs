@@ -8,8 +8,10 @@ pub(crate) const MANIFEST_BYTES: usize = 16 << 10;
 pub(crate) const HOOKS: usize = 128;
 /// Settings of one plugin, which reach it as arguments.
 pub(crate) const SETTINGS: usize = 16;
-/// The most memory that a policy can allow, and the address space that each instance reserves.
+/// The most memory that a policy can allow, and the address space that a large instance reserves.
 pub(crate) const MEMORY_BYTES: u64 = 16 << 20;
+/// Up to this size, memory is quicker to allocate and clear than to map.
+pub(crate) const HEAP_MEMORY_BYTES: u64 = 256 << 10;
 /// Entries of a module's one table.
 pub(crate) const TABLE_ELEMENTS: usize = 1024;
 /// The native stack that one call may use. Plugins that call each other add up, so with
@@ -19,7 +21,7 @@ pub(crate) const STACK_BYTES: usize = 64 << 10;
 pub(crate) const CALL_DEPTH: usize = 8;
 /// The output of one call, and one message: no packet is larger.
 pub(crate) const OUTPUT_BYTES: usize = 64 << 10;
-/// Live instances of one host. Each takes three mappings, of the 65,530 that Linux allows a process.
+/// Live instances of one host. A large one takes three mappings, of the 65,530 that Linux allows a process.
 pub(crate) const INSTANCES: usize = 16_384;
 /// Compiled modules that a host keeps although no plugin uses them.
 pub(crate) const CACHED_MODULES: usize = 64;

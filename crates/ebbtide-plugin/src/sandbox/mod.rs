@@ -13,7 +13,7 @@ use wasmtime::{
 use self::loan::{Loan, Running};
 use crate::limits::{
     CALL_DEPTH, FUEL_PER_CALL, FUEL_PER_FRAME, FUEL_PER_FRAME_BYTE, FUEL_PER_MILLISECOND,
-    INSTANCES, MEMORY_BYTES, SAVED_CALLS, STACK_BYTES, TABLE_ELEMENTS,
+    HEAP_MEMORY_BYTES, INSTANCES, MEMORY_BYTES, SAVED_CALLS, STACK_BYTES, TABLE_ELEMENTS,
 };
 use crate::{LoadError, Manifest, Plugin, module};
 
@@ -26,7 +26,9 @@ thread_local! {
 }
 
 pub(crate) struct Runtime {
-    linker: Linker<Guest>,
+    /// For plugins with little memory, and for the others.
+    on_heap: Linker<Guest>,
+    mapped: Linker<Guest>,
     instances: Arc<AtomicUsize>,
 }
 
@@ -70,28 +72,39 @@ impl Runtime {
             .consume_fuel(true)
             .max_wasm_stack(STACK_BYTES)
             .wasm_backtrace_max_frames(None)
-            // The default reserves 4 GiB for each instance, to spare the bounds checks.
-            .memory_reservation(MEMORY_BYTES)
-            .memory_guard_size(module::PAGE)
-            .memory_may_move(false)
             // Plugins have little data, which is quicker to copy than to map.
             .memory_init_cow(false);
-        let mut linker = Linker::new(&Engine::new(&config).map_err(runtime_error)?);
-        imports::define(&mut linker).map_err(runtime_error)?;
+        // Together, these make wasmtime take memory from the allocator.
+        let mut heap = config.clone();
+        heap.signals_based_traps(false)
+            .memory_reservation(0)
+            .memory_reservation_for_growth(0)
+            .memory_guard_size(0);
+        // The default reserves 4 GiB for each instance, to spare the bounds checks.
+        config
+            .memory_reservation(MEMORY_BYTES)
+            .memory_guard_size(module::PAGE)
+            .memory_may_move(false);
+        let link = |config: &Config| {
+            let mut linker = Linker::new(&Engine::new(config)?);
+            imports::define(&mut linker).map(|()| linker)
+        };
         Ok(Self {
-            linker,
+            on_heap: link(&heap).map_err(runtime_error)?,
+            mapped: link(&config).map_err(runtime_error)?,
             instances: Arc::default(),
         })
     }
 
     pub(crate) fn compile(&self, plugin: &[u8], manifest: Manifest) -> Result<Compiled, LoadError> {
-        let module = Module::from_binary(self.linker.engine(), plugin).map_err(runtime_error)?;
+        let linker = match manifest.memory <= HEAP_MEMORY_BYTES {
+            true => &self.on_heap,
+            false => &self.mapped,
+        };
+        let module = Module::from_binary(linker.engine(), plugin).map_err(runtime_error)?;
         let bits = |fields: &[Field]| fields.iter().fold(0, |all, one| all | 1 << *one as u32);
         Ok(Compiled {
-            linked: self
-                .linker
-                .instantiate_pre(&module)
-                .map_err(runtime_error)?,
+            linked: linker.instantiate_pre(&module).map_err(runtime_error)?,
             readable: bits(&manifest.reads),
             writable: bits(&manifest.writes),
             serials: AtomicU64::new(1),

@@ -119,6 +119,24 @@ fn memory_is_bounded() {
 }
 
 #[test]
+fn a_plugin_with_mapped_memory_is_held_as_tightly() {
+    for (code, expected) in [
+        (
+            "(i64.store (i32.const 65533) (i64.const 1))",
+            "it accessed memory out of bounds",
+        ),
+        (
+            "(drop (memory.grow (i32.const 16)))",
+            "it grew its memory beyond",
+        ),
+        ("(drop (call $h1))", "it overflowed its stack"),
+        ("(loop (br 0))", "it ran out of fuel"),
+    ] {
+        assert_caught("memory = 1048576", code, expected);
+    }
+}
+
+#[test]
 fn deep_recursion_overflows_only_its_own_stack() {
     assert_caught("", "(drop (call $h1))", "it overflowed its stack");
 }

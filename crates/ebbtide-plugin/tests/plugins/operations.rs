@@ -322,7 +322,7 @@ fn only_the_newest_unread_messages_are_kept() {
 fn instances_are_bounded_and_freed_at_the_close() {
     let loaded = Host::new()
         .unwrap()
-        .load(&assemble("p", "", &[]), &Policy::default());
+        .load(&assemble("p", "memory = 1048576", &[]), &Policy::default());
     let (mut plugin, mut config) = (loaded.unwrap(), TransportConfig::default());
     for count in 1..=33 {
         let added = config.extension(plugin.rename(&count.to_string()).definition());
