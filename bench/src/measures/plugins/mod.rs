@@ -33,6 +33,7 @@ const ROWS: [(&[&str], Option<f64>); 9] = [
 ];
 /// No plugin, and no row of the paper's: it shows how much of the scheduler's cost is multipath's.
 const NATIVE: &str = "native scheduler";
+const WARM_UP: u64 = 1 << 20;
 const ATTACHMENTS: u32 = 20;
 
 /// A shipped plugin, as `fec protect=all code=xor`.
@@ -58,7 +59,7 @@ pub fn install(specs: &[impl AsRef<str>], config: &mut TransportConfig) -> Resul
     Ok(())
 }
 
-/// A server and a client that last through all runs, so that each compiles a plugin only once.
+/// A server and a client that last through a round, so that each compiles a plugin only once.
 struct Ends([Process; 2]);
 
 impl Ends {
@@ -91,18 +92,23 @@ impl Ends {
 
 /// A download with the same plugins at both ends, beside one in the build `without` them.
 pub fn goodput(plan: &Plan, without: &Path) -> Result<()> {
-    let (mut plain, mut extended) = (Ends::of(without)?, Ends::of(&std::env::current_exe()?)?);
-    // Each row has a run of the other build beside it, since the machine's speed drifts.
-    let mut is_first = false;
-    let mut pair = |plugins: &[&str], bytes| {
-        is_first = !is_first;
-        let before = is_first.then(|| plain.download(&[], bytes)).transpose()?;
-        let ours = extended.download(plugins, bytes)?;
-        let theirs = before.map_or_else(|| plain.download(&[], bytes), Ok)?;
-        Ok([ours, theirs])
-    };
-    interleave(&ROWS, 1, |row| pair(row.0, 1 << 20))?;
-    let runs = interleave(&ROWS, plan.rounds, |row| pair(row.0, plan.bytes(128)))?;
+    let mut runs = ROWS.map(|_| Vec::new());
+    for round in 0..usize::from(plan.rounds) {
+        // One process can be a tenth faster than the next for all its life, so each round has new ones.
+        let mut ends = [Ends::of(&std::env::current_exe()?)?, Ends::of(without)?];
+        for (plugins, _) in ROWS {
+            ends[0].download(plugins, WARM_UP)?;
+            ends[1].download(&[], WARM_UP)?;
+        }
+        for row in (0..ROWS.len()).map(|turn| (round + turn) % ROWS.len()) {
+            // Each run has one of the other build beside it, since the machine's speed drifts.
+            let mut pair = [0.0; 2];
+            for build in [0, 1].map(|turn| (round + row + turn) % 2) {
+                pair[build] = ends[build].download([ROWS[row].0, &[]][build], plan.bytes(128))?;
+            }
+            runs[row].push(pair);
+        }
+    }
 
     println!("### Loopback download, against a build without plugin support\n");
     println!("| Plugins | Gbit/s | Without support | Goodput lost, % | Target, % | Verdict |");
