@@ -26,6 +26,8 @@ mod config;
 mod connection;
 mod error;
 mod frame;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod limits;
 mod message;
 mod priority;

@@ -21,6 +21,8 @@ mod error;
 mod event;
 #[cfg(feature = "extension")]
 pub mod extension;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod limits;
 mod path;
 pub mod psp;

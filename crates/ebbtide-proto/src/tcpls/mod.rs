@@ -17,6 +17,8 @@ mod attempt;
 mod batch;
 mod config;
 mod frame;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod io;
 mod ledger;
 mod message;

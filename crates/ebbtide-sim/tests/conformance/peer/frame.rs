@@ -43,6 +43,7 @@ pub(crate) const MAX_PATH_ID: u64 = 0x3e7a;
 pub(crate) const PATHS_BLOCKED: u64 = 0x3e7b;
 pub(crate) const PATH_CIDS_BLOCKED: u64 = 0x3e7c;
 pub(crate) const ADDRESSES: u64 = 0xebb7_1de1;
+pub(crate) const PSP_KEYS: u64 = 0xebb7_1de5;
 
 pub(crate) const MAX_VARINT: u64 = (1 << 62) - 1;
 
@@ -241,8 +242,9 @@ impl<'a> Cursor<'a> {
 
     fn frame_of(&mut self, kind: u64) -> Frame {
         let numbers = match kind {
-            MAX_PATH_ID | PATHS_BLOCKED => 1,
+            MAX_PATH_ID | PATHS_BLOCKED | ADDRESSES | PSP_KEYS => 1,
             PATH_ABANDON
+            | PATH_CIDS_BLOCKED
             | PATH_STATUS_BACKUP
             | PATH_STATUS_AVAILABLE
             | PATH_RETIRE_CONNECTION_ID => 2,
@@ -273,6 +275,7 @@ impl<'a> Cursor<'a> {
             CRYPTO | NEW_TOKEN | TRANSPORT_CLOSE | APPLICATION_CLOSE | DATAGRAM => {
                 self.data(frame, true)
             }
+            ADDRESSES | PSP_KEYS => self.data(frame, true),
             NEW_CONNECTION_ID => {
                 let id = self.short_string();
                 let frame = frame.bytes(&[id.len() as u8]).bytes(id);
