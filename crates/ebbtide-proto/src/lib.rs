@@ -24,6 +24,7 @@ pub mod extension;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod limits;
+mod load;
 mod path;
 pub mod psp;
 mod qlog;
@@ -42,6 +43,8 @@ pub use rustls;
 
 pub use self::config::{ClientConfig, ConfigError, EndpointConfig, ServerConfig, TransportConfig};
 pub use self::crypto::aead::{Cipher, CryptoBackend};
+pub use self::crypto::quic_lb::{QuicLb, QuicLbError};
+pub use self::crypto::shared_keys::SharedKeys;
 pub use self::crypto::tls::HandshakeInfo;
 pub use self::error::{
     ApplicationClose, ConnectError, ConnectionError, ExportError, MigrateError, PathError,
@@ -57,7 +60,8 @@ pub use self::quic::endpoint::{ConnectionHandle, Endpoint, Routed};
 pub use self::quic::id_generator::ConnectionIdGenerator;
 pub use self::quic::incoming::Incoming;
 pub use self::quic::io::{Datagrams, ReceiveBuffer, Reply, Transmit};
-pub use self::stats::{ConnectionStats, PathStats};
+pub use self::quic::shard::Stray;
+pub use self::stats::{ConnectionStats, EndpointStats, PathStats};
 pub use self::stream::{Dir, ReadError, StreamId, Streams, WriteError};
 pub use self::tcpls::Carrier;
 pub use self::version::{Side, Version};

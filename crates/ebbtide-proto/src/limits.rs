@@ -109,6 +109,24 @@ pub(crate) const PENDING_COPIES: usize = 1024;
 /// Addresses that a server announces, and that a client keeps. Each may draw our probes.
 pub(crate) const ANNOUNCED_ADDRESSES: usize = 8;
 
+/// Connections of a server, by default. Idle, they take about a gigabyte.
+/// Test: `connections_beyond_the_cap_are_refused_until_one_ends`.
+pub(crate) const CONNECTIONS: u64 = 100_000;
+/// Clients' handshakes under way, by default: a second's work for one core.
+/// Test: `forged_handshakes_switch_retry_on_and_never_fill_the_server`.
+pub(crate) const HANDSHAKES: u64 = 4096;
+/// The buffers of all of an endpoint's connections, by default: four times the windows' growth.
+/// Test: `peers_that_never_read_cannot_take_all_of_the_memory`.
+pub(crate) const BUFFER_MEMORY: u64 = 4 << 30;
+/// What a connection may have unacknowledged however scarce memory is: an initial window.
+/// Test: `peers_that_never_read_cannot_take_all_of_the_memory`.
+pub(crate) const UNRATIONED_SEND_BYTES: u64 = 16 << 10;
+/// Endpoints that one server may be split into. One byte of a connection ID can pick among them.
+/// Test: `a_server_has_from_one_to_256_shards`.
+pub(crate) const SHARDS: usize = 256;
+/// How long a ticket under shared keys lasts, and so a client's last proof of its certificate.
+/// Test: `a_ticket_expires_although_its_key_does_not`.
+pub(crate) const TICKET_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// Bytes that follow a first packet while the application decides on the connection.
 pub(crate) const INCOMING_BYTES: usize = 32 << 10;
 /// The same, over all undecided connections.

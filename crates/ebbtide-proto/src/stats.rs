@@ -1,9 +1,52 @@
-//! Counters and estimates that a connection keeps.
+//! Counters and estimates that connections and endpoints keep.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::{PathHealth, PathId, PathStatus, psp};
+
+/// A snapshot of an endpoint, or of all the shards of a server together. The first three figures
+/// rise and fall; the others count from the start.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EndpointStats {
+    /// Connections, from their first packet until a few round trips after their close.
+    pub connections: u64,
+    /// Clients' handshakes under way.
+    pub handshakes: u64,
+    /// The bytes that the connections' stream and datagram buffers hold.
+    pub buffer_memory: u64,
+    /// Clients that completed a handshake.
+    pub accepted: u64,
+    /// Those of them that resumed a TLS session.
+    pub resumed: u64,
+    /// Accepted attempts that ended before their handshake did.
+    pub failed_handshakes: u64,
+    /// Refusals, at a cap or by the application. A client's first flight may draw several.
+    pub refused: u64,
+    /// Retry packets sent.
+    pub retries: u64,
+    /// Stateless resets sent.
+    pub stateless_resets: u64,
+    /// Connections closed because the buffer memory was used up.
+    pub shed: u64,
+    /// Batches of datagrams that came to one shard and belonged to another.
+    pub strays: u64,
+    /// Stream bytes sent, each counted once.
+    pub stream_bytes_sent: u64,
+    /// Stream bytes sent again.
+    pub stream_bytes_resent: u64,
+    /// Stream bytes received, each counted once.
+    pub stream_bytes_received: u64,
+    /// Packets and TCPLS records sent.
+    pub packets_sent: u64,
+    /// Packets and TCPLS records received and processed.
+    pub packets_received: u64,
+    /// Packets declared lost.
+    pub packets_lost: u64,
+    /// Changes of address, by either end.
+    pub migrations: u64,
+}
 
 /// A snapshot of one connection.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]

@@ -59,6 +59,7 @@ impl Core {
         fn addresses(self: &Self) -> Addresses;
         fn rtt(self: &Self) -> Duration;
         fn stats(self: &Self) -> ConnectionStats;
+        fn report_traffic(self: &mut Self);
         fn is_multipath(self: &Self) -> bool;
         fn paths(self: &Self) -> Vec<PathStats>;
         fn close_path(self: &mut Self, now: Instant, id: PathId) -> Result<(), PathError>;

@@ -92,10 +92,14 @@ impl Driver {
 
     fn turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
         self.busy = false;
-        {
+        let has_strays = {
             let mut agenda = lock(&self.shared.agenda);
             (agenda.changed, agenda.driver) = (false, None);
             self.agenda.append(&mut agenda.connections);
+            !agenda.strays.is_empty()
+        };
+        if has_strays {
+            self.receive_strays();
         }
         // A task that waits on many streams may be queued again and again, so a long queue
         // shrinks in proportion.
@@ -172,6 +176,19 @@ impl Driver {
         self.busy = true;
     }
 
+    /// Takes as much from the other shards as from a socket.
+    fn receive_strays(&mut self) {
+        let (now, mut bytes) = (now(), 0);
+        while bytes < TURN_BYTES {
+            let Some(mut stray) = lock(&self.shared.agenda).strays.pop() else {
+                return;
+            };
+            bytes += stray.size();
+            self.deliver(now, stray.datagrams());
+        }
+        self.busy = true;
+    }
+
     fn deliver(&mut self, now: Instant, mut datagrams: Datagrams<'_>) {
         while !datagrams.is_empty() {
             let mut endpoint = lock(&self.shared.state);
@@ -192,6 +209,10 @@ impl Driver {
                     self.shared.incoming.notify_waiters();
                 }
                 Some(Routed::Reply(reply)) => endpoint.queue_reply(reply),
+                Some(Routed::Stray(stray)) => {
+                    drop(endpoint);
+                    self.shared.siblings.hand_over(stray);
+                }
                 _ => {}
             }
         }
@@ -343,6 +364,8 @@ impl Driver {
             self.shared.idle.notify_waiters();
         }
         if drained {
+            // This frees its seat, however long the application keeps a handle.
+            (endpoint.proto).maintain(now(), connection.handle, connection.lock().proto.quic());
             endpoint.connections.remove(&connection.handle);
             endpoint.proto.remove(connection.handle);
             if endpoint

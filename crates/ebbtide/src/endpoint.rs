@@ -13,19 +13,21 @@ use tokio::task::coop::cooperative;
 use crate::connecting::Attempt;
 use crate::driver::Driver;
 use crate::path::Source;
+use crate::shards::Siblings;
 use crate::shared::{EndpointShared, EndpointState};
 use crate::socket::{self, Port, Socket, UdpSocket, canonical};
 use crate::tcpls::{self, Sessions};
 use crate::{
-    ClientConfig, ConnectError, Connecting, EndpointConfig, Incoming, PathOptions, ServerConfig,
-    VarInt, lock, now,
+    ClientConfig, ConnectError, Connecting, EndpointConfig, EndpointStats, Incoming, PathOptions,
+    ServerConfig, VarInt, lock, now,
 };
 
 /// One or more UDP sockets and the connections over them, as a client, a server or both.
 ///
 /// Clones share the same endpoint. One tokio task drives it, until every clone has been dropped
-/// and every connection has ended; so its QUIC uses one core at most. Each connection
-/// over [TCP](crate::tcpls) has a task of its own.
+/// and every connection has ended; so its QUIC uses one core at most, and a server that needs more
+/// is split into [`Shards`](crate::Shards). Each connection over [TCP](crate::tcpls) has a task of
+/// its own.
 #[derive(Clone)]
 pub struct Endpoint(Arc<Handle>);
 
@@ -63,9 +65,18 @@ impl Endpoint {
         server: Option<ServerConfig>,
         socket: impl Socket,
     ) -> io::Result<Self> {
+        let proto = proto::Endpoint::new(config, server, now(), SystemTime::now());
+        Self::drive(proto, Siblings::default(), socket)
+    }
+
+    pub(crate) fn drive(
+        proto: proto::Endpoint,
+        siblings: Siblings,
+        socket: impl Socket,
+    ) -> io::Result<Self> {
         let runtime = tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
         let state = EndpointState {
-            proto: proto::Endpoint::new(config, server, now(), SystemTime::now()),
+            proto,
             connections: Default::default(),
             open_connections: 0,
             ports: Arc::new([Arc::new(Port::new(socket, None)?)]),
@@ -82,6 +93,7 @@ impl Endpoint {
             agenda: Mutex::default(),
             incoming: Notify::new(),
             idle: Notify::new(),
+            siblings,
         });
         runtime.spawn(Driver::new(shared.clone()).run());
         Ok(Self(Arc::new(Handle(shared))))
@@ -263,6 +275,21 @@ impl Endpoint {
     pub fn open_connections(&self) -> usize {
         let state = self.lock();
         state.open_connections + state.tcp.open
+    }
+
+    /// The endpoint's figures; for a shard, those of its whole server. This visits every
+    /// connection, so call it now and then rather than for each request.
+    pub fn stats(&self) -> EndpointStats {
+        for shard in Siblings::around(self.shared()) {
+            let state = lock(&shard.state);
+            let connections = state.connections.values().chain(state.tcp.live.values());
+            let connections: Vec<_> = connections.cloned().collect();
+            drop(state);
+            for connection in connections {
+                connection.lock().proto.report_traffic();
+            }
+        }
+        self.lock().proto.stats()
     }
 
     pub(crate) fn shared(&self) -> &Arc<EndpointShared> {

@@ -46,6 +46,7 @@ mod path;
 pub mod psp;
 mod recv_stream;
 mod send_stream;
+mod shards;
 mod shared;
 pub mod socket;
 pub mod tcpls;
@@ -55,9 +56,10 @@ pub use ebbtide_proto::extension;
 pub use ebbtide_proto::{
     ApplicationClose, Carrier, Cipher, ClientConfig, ConfigError, ConnectError, ConnectionError,
     ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,
-    ExportError, HandshakeInfo, PathClosure, PathHealth, PathId, PathStats, PathStatus,
-    ServerConfig, Side, StreamId, TcpFailure, Timeout, TransportConfig, TransportError,
-    TransportErrorCode, VarInt, VarIntBoundsExceeded, Version, congestion, rustls, scheduler, tls,
+    EndpointStats, ExportError, HandshakeInfo, PathClosure, PathHealth, PathId, PathStats,
+    PathStatus, QuicLb, QuicLbError, ServerConfig, SharedKeys, Side, StreamId, TcpFailure, Timeout,
+    TransportConfig, TransportError, TransportErrorCode, VarInt, VarIntBoundsExceeded, Version,
+    congestion, rustls, scheduler, tls,
 };
 
 pub use self::connecting::{Connecting, Incoming, RetryError};
@@ -67,6 +69,7 @@ pub use self::error::{MigrateError, PathError, ReadError, SendDatagramError, Wri
 pub use self::path::{PathEvent, PathEvents, PathOptions};
 pub use self::recv_stream::RecvStream;
 pub use self::send_stream::{PriorityHandle, SendStream};
+pub use self::shards::{Shard, Shards};
 
 /// Errors must fit `Box<dyn Error + Send + Sync>`, and handles be shared among tasks.
 const _: () = {

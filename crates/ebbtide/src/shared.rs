@@ -17,6 +17,7 @@ use tokio::task::coop::cooperative;
 
 use crate::carrier::Core;
 use crate::path::{self, Listeners};
+use crate::shards::{Siblings, Strays};
 use crate::socket::Port;
 use crate::tcpls::Sessions;
 use crate::{ClientConfig, ConnectionError, StreamId, VarInt, lock};
@@ -30,6 +31,7 @@ pub(crate) struct EndpointShared {
     /// An attempt has arrived, or the endpoint has closed.
     pub(crate) incoming: Notify,
     pub(crate) idle: Notify,
+    pub(crate) siblings: Siblings,
 }
 
 pub(crate) struct EndpointState {
@@ -54,6 +56,7 @@ pub(crate) struct EndpointState {
 #[derive(Default)]
 pub(crate) struct Agenda {
     pub(crate) connections: Vec<Arc<ConnectionShared>>,
+    pub(crate) strays: Strays,
     /// Whether anything was added since the driver last looked.
     pub(crate) changed: bool,
     /// Set only while the driver sleeps.

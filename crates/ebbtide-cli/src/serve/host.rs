@@ -184,7 +184,8 @@ fn endpoint_config(credentials: &Credentials, addresses: &[SocketAddr]) -> Endpo
     let mut config = EndpointConfig::default();
     if let Ok(interfaces) = if_addrs::get_if_addrs() {
         let machine: BTreeSet<IpAddr> = interfaces.iter().map(|interface| interface.ip()).collect();
-        config.token_secret(&credentials.derive(&format!("resets {addresses:?} {machine:?}")));
+        let secret = credentials.derive(&format!("resets {addresses:?} {machine:?}"));
+        config.reset_keys(&ebbtide::SharedKeys::new(&secret));
     }
     config
 }

@@ -1,16 +1,18 @@
 use std::sync::Arc;
 
-use crate::ConnectionIdGenerator;
 use crate::crypto::random;
-use crate::crypto::token::TokenKey;
+use crate::limits::BUFFER_MEMORY;
 use crate::psp::Device;
-use crate::quic::id_generator::RandomIds;
+use crate::{ConnectionIdGenerator, SharedKeys};
 
 /// Settings that all of an endpoint's connections share.
 #[derive(Debug, Clone)]
 pub struct EndpointConfig {
-    pub(crate) ids: Arc<dyn ConnectionIdGenerator>,
-    pub(crate) token_key: TokenKey,
+    /// `None` for random ones.
+    pub(crate) ids: Option<Arc<dyn ConnectionIdGenerator>>,
+    pub(crate) token_keys: SharedKeys,
+    pub(crate) reset_keys: SharedKeys,
+    pub(crate) max_buffer_memory: u64,
     pub(crate) receive_budget: u64,
     pub(crate) psp_device: Option<Arc<dyn Device>>,
     pub(crate) seed: Option<u64>,
@@ -19,8 +21,10 @@ pub struct EndpointConfig {
 impl Default for EndpointConfig {
     fn default() -> Self {
         Self {
-            ids: Arc::new(RandomIds),
-            token_key: TokenKey::new(&random()),
+            ids: None,
+            token_keys: SharedKeys::new(&random()),
+            reset_keys: SharedKeys::new(&random()),
+            max_buffer_memory: BUFFER_MEMORY,
             receive_budget: 1 << 30,
             psp_device: None,
             seed: None,
@@ -29,21 +33,41 @@ impl Default for EndpointConfig {
 }
 
 impl EndpointConfig {
-    /// Where connection IDs come from; by default they are eight random bytes.
+    /// Where connection IDs come from; by default they are eight random bytes. For a load
+    /// balancer, see [`QuicLb`](crate::QuicLb).
     pub fn connection_ids(&mut self, generator: Arc<dyn ConnectionIdGenerator>) -> &mut Self {
-        self.ids = generator;
+        self.ids = Some(generator);
         self
     }
 
-    /// The secret behind address tokens and stateless resets; random by default. A server that
-    /// keeps it across a restart can tell its old clients at once that their connections are gone.
-    pub fn token_secret(&mut self, secret: &[u8; 32]) -> &mut Self {
-        self.token_key = TokenKey::new(secret);
+    /// The secrets behind address tokens; random by default. Servers that share them accept each
+    /// other's, which spares a returning client its Retry.
+    pub fn token_keys(&mut self, keys: &SharedKeys) -> &mut Self {
+        self.token_keys = keys.clone();
+        self
+    }
+
+    /// The secrets behind stateless resets; random by default. With them, a restarted server or a
+    /// failed one's peer tells old clients at once that their connections are gone.
+    ///
+    /// Running servers may share them **only if packets are routed by connection ID**. Otherwise a
+    /// packet that reaches the wrong one draws a reset for a live connection (RFC 9000 §21.11).
+    pub fn reset_keys(&mut self, keys: &SharedKeys) -> &mut Self {
+        self.reset_keys = keys.clone();
+        self
+    }
+
+    /// What the stream and datagram buffers of all connections may hold; 4 GiB by default.
+    ///
+    /// From half of it, writers wait for their share. Beyond all of it, clients are refused and
+    /// connections that hold more than their share are closed.
+    pub fn max_buffer_memory(&mut self, bytes: u64) -> &mut Self {
+        self.max_buffer_memory = bytes;
         self
     }
 
     /// How much the receive windows of all connections together may grow beyond their initial
-    /// sizes; 1 GiB by default.
+    /// sizes; 1 GiB by default, and never over a quarter of the buffer memory.
     pub fn receive_budget(&mut self, bytes: u64) -> &mut Self {
         self.receive_budget = bytes;
         self

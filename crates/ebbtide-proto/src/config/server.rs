@@ -7,9 +7,10 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use super::{ConfigError, TransportConfig};
-use crate::Version;
 use crate::crypto::compression;
 use crate::crypto::provider::{check_chain_size, provider, server_config};
+use crate::limits::{CONNECTIONS, HANDSHAKES};
+use crate::{SharedKeys, Version};
 
 /// Settings for incoming connections.
 #[derive(Debug, Clone)]
@@ -21,7 +22,9 @@ pub struct ServerConfig {
     pub(crate) preferred_v6: Option<SocketAddrV6>,
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) migration: bool,
-    pub(crate) max_incoming: usize,
+    pub(crate) max_connections: u64,
+    pub(crate) max_handshakes: u64,
+    pub(crate) retry_above: Option<u64>,
 }
 
 impl ServerConfig {
@@ -40,7 +43,9 @@ impl ServerConfig {
             preferred_v6: None,
             addresses: Vec::new(),
             migration: true,
-            max_incoming: 4096,
+            max_connections: CONNECTIONS,
+            max_handshakes: HANDSHAKES,
+            retry_above: None,
         })
     }
 
@@ -66,9 +71,20 @@ impl ServerConfig {
     /// Whether to accept 0-RTT data. Off by default.
     ///
     /// Each ticket works once, so a replayed flight is not accepted twice. That needs rustls's
-    /// session store: with a ticketer, early data is always refused.
+    /// session store: with [`ticket_keys`](Self::ticket_keys) or another ticketer, early data is
+    /// always refused.
     pub fn early_data(&mut self, enabled: bool) -> &mut Self {
         Arc::make_mut(&mut self.tls).max_early_data_size = if enabled { u32::MAX } else { 0 };
+        self
+    }
+
+    /// Seals sessions into tickets, so that a client can resume with any server that has these keys
+    /// and the same transport limits. By default only this process knows its sessions.
+    ///
+    /// A resumed client shows no certificate again, so share keys only among servers that admit
+    /// the same clients.
+    pub fn ticket_keys(&mut self, keys: &SharedKeys) -> &mut Self {
+        Arc::make_mut(&mut self.tls).ticketer = Arc::new(keys.clone());
         self
     }
 
@@ -110,10 +126,25 @@ impl ServerConfig {
         self
     }
 
-    /// How many connection attempts may await the application's decision; 4096 by default.
-    /// Further ones are refused.
-    pub fn max_incoming(&mut self, count: usize) -> &mut Self {
-        self.max_incoming = count;
+    /// How many connections the endpoint may have, over QUIC and TCP; 100,000 by default. Further
+    /// clients are refused. A connection counts until a few round trips after its close.
+    pub fn max_connections(&mut self, count: u64) -> &mut Self {
+        self.max_connections = count;
+        self
+    }
+
+    /// How many clients may be between their first packet and the end of their handshake; 4096 by
+    /// default. Further ones are refused.
+    pub fn max_handshakes(&mut self, count: u64) -> &mut Self {
+        self.max_handshakes = count;
+        self
+    }
+
+    /// With this many handshakes under way, a further client must first prove its address by a
+    /// Retry; with 0 it always must. By default that starts at a quarter of the handshakes
+    /// allowed, or at three quarters of the connections.
+    pub fn retry_above(&mut self, handshakes: u64) -> &mut Self {
+        self.retry_above = Some(handshakes);
         self
     }
 }

@@ -1,32 +1,31 @@
-//! Routes datagrams to connections, and admits new ones.
+//! Routes datagrams to connections, and keeps them supplied with IDs.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use rustls::pki_types::ServerName;
 
-use super::connection::{Accepted, Connection, Setup};
-use super::incoming::{self, Incoming};
-use crate::crypto::keys::Keys;
-use crate::crypto::token::{RetryIds, Salt, Token};
-use crate::error::Code;
-use crate::limits::{
-    ADDRESS_TOKEN_LIFETIME, BASE_MTU, INCOMING_BYTES, RETRY_TOKEN_LIFETIME, SPENT_TOKENS,
-    STATELESS_RESET_INTERVAL, TOTAL_INCOMING_BYTES,
-};
+use super::connection::{Connection, Setup};
+use super::incoming::Incoming;
+use super::shard::{Shard, Stray};
+use crate::crypto::shared_keys::Salt;
+use crate::crypto::token::Token;
+use crate::limits::SHARDS;
+use crate::load::{Load, Seat};
 use crate::stream::Pool;
 use crate::wire::connection_id::ResetToken;
-use crate::wire::header::{Invariants, LONG_FORM, LongHeader, LongPacket, PacketKind};
-use crate::wire::params::PreferredAddress;
+use crate::wire::header::{Invariants, LONG_FORM};
 use crate::{
     Addresses, ClientConfig, ConnectError, ConnectionId, Datagrams, Ecn, EndpointConfig,
-    ReceiveBuffer, Reply, ServerConfig, Side, Version,
+    EndpointStats, ReceiveBuffer, Reply, ServerConfig, Side,
 };
 
+mod admission;
 mod psp;
+
+const RANDOM_ID_LEN: usize = 8;
 
 /// Names a connection within its endpoint. No handle is ever used twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -42,6 +41,8 @@ pub enum Routed<'a> {
     Incoming(Incoming),
     /// Send this.
     Reply(Reply),
+    /// Take them to another of the server's [shards](Endpoint::shards).
+    Stray(Stray),
 }
 
 /// The connection IDs of any number of connections, over any number of sockets.
@@ -51,6 +52,8 @@ pub enum Routed<'a> {
 pub struct Endpoint {
     config: EndpointConfig,
     pub(crate) server: Option<Arc<ServerConfig>>,
+    id_len: usize,
+    shard: Option<Shard>,
     /// The IDs that we issued, and those that clients first wrote to.
     ids: HashMap<ConnectionId, ConnectionHandle>,
     /// The entry of `ids` that was found last, which spares most batches the keyed hash.
@@ -65,6 +68,7 @@ pub struct Endpoint {
     last_reset: Option<Instant>,
     psp: Option<Box<psp::Router>>,
     pub(crate) pool: Arc<Pool>,
+    pub(crate) load: Arc<Load>,
     /// An instant, and the time since the Unix epoch at that instant.
     epoch: (Instant, Duration),
     rng: fastrand::Rng,
@@ -77,13 +81,6 @@ struct Registered {
     reset_tokens: Vec<ResetToken>,
 }
 
-/// What a client's token proves.
-enum Proof {
-    Nothing,
-    Address,
-    Retry(RetryIds),
-}
-
 impl Endpoint {
     /// `wall_clock` is the time of day at `now`; it dates address tokens.
     pub fn new(
@@ -94,6 +91,8 @@ impl Endpoint {
     ) -> Self {
         Self {
             server: server.map(Arc::new),
+            id_len: (config.ids.as_ref()).map_or(RANDOM_ID_LEN, |ids| ids.id_len()),
+            shard: None,
             ids: HashMap::new(),
             last_found: None,
             reset_tokens: HashMap::new(),
@@ -104,7 +103,8 @@ impl Endpoint {
             spent_tokens: Default::default(),
             last_reset: None,
             psp: None,
-            pool: Pool::new(config.receive_budget),
+            pool: Pool::new(config.receive_budget.min(config.max_buffer_memory / 4)),
+            load: Load::new(config.max_buffer_memory),
             epoch: (
                 now,
                 wall_clock
@@ -118,6 +118,38 @@ impl Endpoint {
             ),
             config,
         }
+    }
+
+    /// One server as `count` endpoints, for as many cores; `None` unless that is from 1 to 256.
+    ///
+    /// Any of them can take any datagram, and returns a [`Stray`] for one that is another's. They
+    /// share their keys, caps and statistics.
+    pub fn shards(
+        mut config: EndpointConfig,
+        server: ServerConfig,
+        count: usize,
+        now: Instant,
+        wall_clock: SystemTime,
+    ) -> Option<Vec<Self>> {
+        if !(1..=SHARDS).contains(&count) {
+            return None;
+        }
+        let load = Load::new(config.max_buffer_memory);
+        // Each has a pool of its own, whose lock no other core wants.
+        let budget = config.receive_budget.min(config.max_buffer_memory / 4);
+        config.receive_budget = budget / count as u64;
+        let endpoint = |shard| Self {
+            shard: (count > 1).then_some(shard),
+            load: load.clone(),
+            ..Self::new(config.clone(), Some(server.clone()), now, wall_clock)
+        };
+        Some(Shard::all(count).map(endpoint).collect())
+    }
+
+    /// The endpoint's figures. A connection's traffic counts once it has drained, or as of its last
+    /// [`report_traffic`](Connection::report_traffic).
+    pub fn stats(&self) -> EndpointStats {
+        self.load.stats()
     }
 
     /// Replaces the settings for new incoming connections. `None` refuses them.
@@ -145,7 +177,7 @@ impl Endpoint {
         }
         let name = ServerName::try_from(server_name)
             .map_err(|_| ConnectError::InvalidServerName(server_name.into()))?;
-        let (handle, mut setup) = self.register(now, addresses);
+        let (handle, mut setup) = self.register(now, addresses, self.load.outgoing());
         setup.psp = self.start_psp(&config.transport, Side::Client, addresses);
         let connection = Connection::client(setup, config, name.to_owned());
         Ok((handle, connection.inspect_err(|_| self.remove(handle))?))
@@ -161,7 +193,7 @@ impl Endpoint {
         while !datagrams.data.is_empty() {
             let first = datagrams.first();
             let id = match first[0] & LONG_FORM {
-                0 => first.get(1..1 + self.config.ids.id_len()),
+                0 => first.get(1..1 + self.id_len),
                 _ => Invariants::read(first).map(|header| header.destination),
             };
             let id = id.and_then(ConnectionId::new);
@@ -172,36 +204,49 @@ impl Endpoint {
                 }
             }
             if let Some((id, handle)) = id.and_then(|id| self.find(id)) {
-                let same_id =
-                    |datagram: &&[u8]| datagram[0] & LONG_FORM == 0 && id.starts(&datagram[1..]);
-                let followers = datagrams
-                    .data
-                    .chunks(datagrams.stride)
-                    .skip(1)
-                    .take_while(same_id)
-                    .count();
-                return Some(Routed::Connection(
-                    handle,
-                    datagrams.split_off(1 + followers),
-                ));
+                return Some(Routed::Connection(handle, take_run(datagrams, id)));
             }
-            let datagram = datagrams.split_off(1);
-            let reset = datagram
-                .data
-                .last_chunk()
-                .and_then(|tail: &ResetToken| self.reset_tokens.get(tail).copied());
-            // A peer picks its own tokens, so one must not capture the first flights of others,
-            // which may well end in zeros.
-            if (reset.is_none() || datagram.data[0] & LONG_FORM != 0)
-                && let Some(routed) = self.on_stranger(now, id, &datagram)
-            {
+            if let Some(routed) = self.route_unknown(now, id, datagrams) {
                 return Some(routed);
-            }
-            if let Some(handle) = reset {
-                return Some(Routed::Connection(handle, datagram));
             }
         }
         None
+    }
+
+    /// Takes at least the first datagram, whose ID is none of ours.
+    fn route_unknown<'a>(
+        &mut self,
+        now: Instant,
+        id: Option<ConnectionId>,
+        datagrams: &mut Datagrams<'a>,
+    ) -> Option<Routed<'a>> {
+        let first = datagrams.first();
+        let is_short = first[0] & LONG_FORM == 0;
+        let reset = first
+            .last_chunk()
+            .and_then(|tail: &ResetToken| self.reset_tokens.get(tail).copied());
+        let elsewhere = id.filter(|id| reset.is_none() && !self.waiting.contains_key(id));
+        let elsewhere = elsewhere.and_then(|id| Some((id, self.other_owner(&id)?)));
+        if let Some((id, owner)) = elsewhere.filter(|_| is_short) {
+            return Some(self.stray(owner, &take_run(datagrams, id)));
+        }
+        let datagram = datagrams.split_off(1);
+        // A peer picks its own tokens, so one must not capture the first flights of others, which
+        // may well end in zeros. A new client stays with the shard that its packets come to.
+        if (reset.is_none() || !is_short)
+            && let Some(routed) = self.on_stranger(now, id, &datagram)
+        {
+            return Some(routed);
+        }
+        match elsewhere {
+            Some((_, owner)) => Some(self.stray(owner, &datagram)),
+            None => reset.map(|handle| Routed::Connection(handle, datagram)),
+        }
+    }
+
+    fn stray(&self, owner: usize, datagrams: &Datagrams<'_>) -> Routed<'static> {
+        self.load.count(|totals| &mut totals.strays);
+        Routed::Stray(Stray::new(owner, datagrams))
     }
 
     #[inline]
@@ -217,248 +262,8 @@ impl Endpoint {
         self.last_found = None;
     }
 
-    fn on_stranger(
-        &mut self,
-        now: Instant,
-        id: Option<ConnectionId>,
-        datagram: &Datagrams<'_>,
-    ) -> Option<Routed<'static>> {
-        let reply = |data| {
-            Routed::Reply(Reply {
-                addresses: datagram.addresses,
-                data,
-            })
-        };
-        let data = &*datagram.data;
-        // No answer could reach these, and trying may upset the socket.
-        if datagram.addresses.remote.port() == 0 || datagram.addresses.remote.ip().is_multicast() {
-            return None;
-        }
-        if data[0] & LONG_FORM == 0 {
-            return self.stateless_reset(now, &id?, data.len()).map(reply);
-        }
-        if id.is_some_and(|id| self.hold(&id, datagram)) || data.len() < BASE_MTU.into() {
-            return None;
-        }
-        let invariants = Invariants::read(data).filter(|header| header.version != 0)?;
-        let supported = self
-            .server
-            .as_ref()
-            .map_or(&Version::ALL[..], |server| &server.versions);
-        if !Version::from_number(invariants.version)
-            .is_some_and(|version| supported.contains(&version))
-        {
-            return self
-                .server
-                .is_some()
-                .then(|| reply(incoming::version_negotiation(&invariants, supported)));
-        }
-        let LongPacket::Protected { header, token } = LongPacket::read(data)? else {
-            return None;
-        };
-        if header.kind != PacketKind::Initial || !is_authentic(&header, data) {
-            return None;
-        }
-        Some(
-            self.admit(now, header, token, datagram)
-                .unwrap_or_else(|code| reply(incoming::refusal(&header, code))),
-        )
-    }
-
-    fn admit(
-        &mut self,
-        now: Instant,
-        header: LongHeader,
-        token: &[u8],
-        datagram: &Datagrams<'_>,
-    ) -> Result<Routed<'static>, Code> {
-        let has_room = |server: &Arc<ServerConfig>| {
-            self.waiting.len() < server.max_incoming && self.waiting_bytes < TOTAL_INCOMING_BYTES
-        };
-        let config = self
-            .server
-            .clone()
-            .filter(has_room)
-            .ok_or(Code::CONNECTION_REFUSED)?;
-        let proof = self.check_token(now, token, &header, datagram.addresses.remote)?;
-        let retry = if let Proof::Retry(ids) = proof {
-            Some(ids)
-        } else {
-            None
-        };
-        // RFC 9000 §7.2
-        if retry.is_none() && header.destination.len() < 8 {
-            return Err(Code::PROTOCOL_VIOLATION);
-        }
-        self.waiting.insert(header.destination, Vec::new());
-        self.hold(&header.destination, datagram);
-        let validated = !matches!(proof, Proof::Nothing);
-        Ok(Routed::Incoming(Incoming {
-            addresses: datagram.addresses,
-            header,
-            retry,
-            validated,
-            config,
-        }))
-    }
-
-    /// Keeps a datagram for an undecided attempt, as far as there is room. Returns whether `id`
-    /// belongs to one.
-    fn hold(&mut self, id: &ConnectionId, datagram: &Datagrams<'_>) -> bool {
-        let Some(held) = self.waiting.get_mut(id) else {
-            return false;
-        };
-        let bytes = held.iter().map(|(_, data)| cost(data)).sum::<usize>() + cost(&datagram.data);
-        if held.is_empty() || (bytes <= INCOMING_BYTES && self.waiting_bytes < TOTAL_INCOMING_BYTES)
-        {
-            self.waiting_bytes += cost(&datagram.data);
-            held.push((datagram.ecn, datagram.data.to_vec()));
-        }
-        true
-    }
-
-    fn release(&mut self, incoming: &Incoming) -> Vec<(Ecn, Vec<u8>)> {
-        let held = self
-            .waiting
-            .remove(&incoming.header.destination)
-            .unwrap_or_default();
-        self.waiting_bytes -= held.iter().map(|(_, data)| cost(data)).sum::<usize>();
-        held
-    }
-
-    /// RFC 9000 §8.1.3: a token that we cannot read may be another server's, and proves nothing.
-    fn check_token(
-        &mut self,
-        now: Instant,
-        token: &[u8],
-        header: &LongHeader,
-        remote: SocketAddr,
-    ) -> Result<Proof, Code> {
-        let Some((token, salt)) = self.config.token_key.open(token) else {
-            return Ok(Proof::Nothing);
-        };
-        let age = self.wall_clock(now).saturating_sub(token.issued);
-        let same_host =
-            token.version == header.version && token.client.ip() == remote.ip().to_canonical();
-        if let Some(ids) = token.retry {
-            let valid = same_host
-                && token.client.port() == remote.port()
-                && ids.retry_source == header.destination;
-            return if valid && age <= RETRY_TOKEN_LIFETIME {
-                Ok(Proof::Retry(ids))
-            } else {
-                Err(Code::INVALID_TOKEN)
-            };
-        }
-        let (spent, order) = &mut self.spent_tokens;
-        if !same_host || age > ADDRESS_TOKEN_LIFETIME || !spent.insert(salt) {
-            return Ok(Proof::Nothing);
-        }
-        order.push_back(salt);
-        if order.len() > SPENT_TOKENS {
-            order.pop_front().map(|oldest| spent.remove(&oldest));
-        }
-        Ok(Proof::Address)
-    }
-
-    fn stateless_reset(
-        &mut self,
-        now: Instant,
-        id: &ConnectionId,
-        trigger_len: usize,
-    ) -> Option<Vec<u8>> {
-        if self
-            .last_reset
-            .is_some_and(|last| now < last + STATELESS_RESET_INTERVAL)
-        {
-            return None;
-        }
-        self.last_reset = Some(now);
-        incoming::stateless_reset(trigger_len, &self.config.token_key.reset_token(id))
-    }
-
-    /// Starts the handshake with a client.
-    pub fn accept(&mut self, now: Instant, incoming: Incoming) -> (ConnectionHandle, Connection) {
-        let held = self.release(&incoming);
-        let Incoming {
-            addresses,
-            header,
-            retry,
-            validated,
-            config,
-        } = incoming;
-        let (handle, mut setup) = self.register(now, addresses);
-        setup.psp = self.start_psp(&config.transport, Side::Server, addresses);
-        self.add_id(handle, header.destination);
-        let preferred_address = (config.preferred_v4.is_some() || config.preferred_v6.is_some())
-            .then(|| {
-                let (id, reset_token) = self.issue_id(handle);
-                PreferredAddress {
-                    v4: config.preferred_v4,
-                    v6: config.preferred_v6,
-                    id,
-                    reset_token,
-                }
-            });
-        let mut connection = Connection::server(
-            setup,
-            Accepted {
-                config,
-                first: header,
-                retry,
-                validated,
-                preferred_address,
-            },
-        );
-        for (ecn, mut data) in held {
-            connection.receive(now, Datagrams::new(addresses, ecn, &mut data, usize::MAX));
-        }
-        (handle, connection)
-    }
-
-    /// Tells a client that it may not connect.
-    pub fn refuse(&mut self, incoming: Incoming) -> Reply {
-        self.release(&incoming);
-        Reply {
-            addresses: incoming.addresses,
-            data: incoming::refusal(&incoming.header, Code::CONNECTION_REFUSED),
-        }
-    }
-
-    /// Has a client prove its address first, at the cost of a round trip. Gives the attempt back
-    /// unless it [may be retried](Incoming::may_retry).
-    pub fn retry(&mut self, now: Instant, incoming: Incoming) -> Result<Reply, Box<Incoming>> {
-        if !incoming.may_retry() {
-            return Err(Box::new(incoming));
-        }
-        self.release(&incoming);
-        let Incoming {
-            addresses, header, ..
-        } = incoming;
-        let retry_source = self.config.ids.generate();
-        let retry = Some(RetryIds {
-            original_destination: header.destination,
-            retry_source,
-        });
-        let token = Token {
-            version: header.version,
-            client: addresses.remote,
-            issued: self.wall_clock(now),
-            retry,
-        };
-        Ok(Reply {
-            addresses,
-            data: incoming::retry(&header, &retry_source, &self.config.token_key.seal(&token)),
-        })
-    }
-
-    /// Drops an attempt without an answer.
-    pub fn ignore(&mut self, incoming: Incoming) {
-        self.release(&incoming);
-    }
-
-    /// Supplies a connection with the IDs and tokens that it needs, and forgets those that it has
-    /// given up. This costs next to nothing when there is nothing to do.
+    /// Supplies a connection with the IDs and tokens that it needs, forgets those that it has
+    /// given up, and counts its memory. This costs next to nothing when there is nothing to do.
     #[inline]
     pub fn maintain(
         &mut self,
@@ -466,18 +271,20 @@ impl Endpoint {
         handle: ConnectionHandle,
         connection: &mut Connection,
     ) {
+        connection.settle_load(now);
         if connection.has_psp() {
             self.maintain_psp(now, handle, connection);
         }
         if connection.needs_endpoint() && self.connections.contains_key(&handle) {
             self.exchange_ids(handle, connection);
             connection.supply_token(|client, version| {
-                self.config.token_key.seal(&Token {
+                let token = Token {
                     version,
                     client,
                     issued: self.wall_clock(now),
                     retry: None,
-                })
+                };
+                token.seal(&self.config.token_keys)
             });
         }
     }
@@ -525,7 +332,12 @@ impl Endpoint {
         }
     }
 
-    fn register(&mut self, now: Instant, addresses: Addresses) -> (ConnectionHandle, Setup) {
+    fn register(
+        &mut self,
+        now: Instant,
+        addresses: Addresses,
+        seat: Seat,
+    ) -> (ConnectionHandle, Setup) {
         let handle = ConnectionHandle(self.next_handle);
         self.next_handle += 1;
         let (local_id, reset_token) = self.issue_id(handle);
@@ -537,6 +349,7 @@ impl Endpoint {
                 local_id,
                 reset_token,
                 pool: self.pool.clone(),
+                seat,
                 psp: None,
                 rng: self.rng.fork(),
             },
@@ -545,11 +358,29 @@ impl Endpoint {
 
     fn issue_id(&mut self, handle: ConnectionHandle) -> (ConnectionId, ResetToken) {
         loop {
-            let id = self.config.ids.generate();
+            let id = self.new_id();
             if self.add_id(handle, id) {
-                return (id, self.config.token_key.reset_token(&id));
+                return (id, self.config.reset_keys.reset_token(&id));
             }
         }
+    }
+
+    fn new_id(&self) -> ConnectionId {
+        loop {
+            let id = match (&self.config.ids, &self.shard) {
+                (Some(generator), _) => generator.generate(),
+                (None, Some(shard)) => shard.steer(ConnectionId::random(RANDOM_ID_LEN as u8)),
+                (None, None) => ConnectionId::random(RANDOM_ID_LEN as u8),
+            };
+            if self.other_owner(&id).is_none() {
+                return id;
+            }
+        }
+    }
+
+    fn other_owner(&self, id: &ConnectionId) -> Option<usize> {
+        let shard = self.shard.as_ref().filter(|_| id.len() == self.id_len)?;
+        shard.other_owner(id)
     }
 
     /// Returns whether the ID was free.
@@ -567,19 +398,11 @@ impl Endpoint {
     }
 }
 
-/// Whether a first packet decrypts, so that damaged ones leave no state behind.
-fn is_authentic(header: &LongHeader, datagram: &[u8]) -> bool {
-    let keys = Keys::initial(header.version, &header.destination, Side::Client);
-    keys.open(
-        &mut datagram[..header.len].to_vec(),
-        header.pn_offset,
-        false,
-        0,
-    )
-    .is_some()
-}
-
-/// Small datagrams count as larger, so that their number is bounded too.
-fn cost(datagram: &[u8]) -> usize {
-    datagram.len().max(BASE_MTU.into())
+/// Takes the first datagram, and those after it that have a short header with the same ID.
+#[inline]
+fn take_run<'a>(datagrams: &mut Datagrams<'a>, id: ConnectionId) -> Datagrams<'a> {
+    let same_id = |datagram: &&[u8]| datagram[0] & LONG_FORM == 0 && id.starts(&datagram[1..]);
+    let followers = datagrams.data.chunks(datagrams.stride).skip(1);
+    let count = 1 + followers.take_while(same_id).count();
+    datagrams.split_off(count)
 }

@@ -9,6 +9,7 @@ use crate::crypto::keys::{Keys, retry_tag};
 use crate::crypto::token::RetryIds;
 use crate::crypto::{fill_random, random};
 use crate::error::Code;
+use crate::load::Seat;
 use crate::wire::connection_id::ResetToken;
 use crate::wire::frame::{Close, Frame};
 use crate::wire::header::{
@@ -27,6 +28,7 @@ pub struct Incoming {
     pub(super) retry: Option<RetryIds>,
     pub(super) validated: bool,
     pub(super) config: Arc<ServerConfig>,
+    pub(super) seat: Seat,
 }
 
 impl Incoming {

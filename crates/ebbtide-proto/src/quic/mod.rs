@@ -12,3 +12,4 @@ pub(crate) mod landing;
 mod negotiation;
 mod psp;
 mod run;
+pub(crate) mod shard;

@@ -16,6 +16,7 @@ use self::recv::Receiver;
 use self::send::Sender;
 use crate::error::{Code, TransportError};
 use crate::limits::MAX_STREAM_COUNT;
+use crate::load::{Pressure, Seat};
 use crate::wire::params::Params;
 use crate::wire::protected::HEADER_STREAM_IDS;
 use crate::{Event, Side, TransportConfig};
@@ -65,6 +66,7 @@ pub struct Streams {
     remote: [RemoteCount; 2],
     control: VecDeque<Control>,
     events: VecDeque<Event>,
+    pub(crate) seat: Seat,
 }
 
 #[derive(Debug, Default)]
@@ -124,7 +126,12 @@ enum Half {
 }
 
 impl Streams {
-    pub(crate) fn new(side: Side, config: Arc<TransportConfig>, pool: Arc<Pool>) -> Self {
+    pub(crate) fn new(
+        side: Side,
+        config: Arc<TransportConfig>,
+        pool: Arc<Pool>,
+        seat: Seat,
+    ) -> Self {
         Self {
             side,
             numbering: Numbering::default(),
@@ -134,6 +141,7 @@ impl Streams {
             remote: [config.max_bidi_streams, config.max_uni_streams].map(RemoteCount::new),
             control: VecDeque::new(),
             events: VecDeque::new(),
+            seat,
             config,
         }
     }
@@ -290,6 +298,21 @@ impl Streams {
         if self.remote[dir as usize].claim_update() {
             self.control.push_back(Control::MaxStreams(dir));
         }
+    }
+
+    /// Tells the endpoint what the buffers hold, with `others` bytes that the carrier has. Fails if
+    /// the connection must make room.
+    #[inline]
+    pub(crate) fn settle_memory(&mut self, others: usize) -> Result<(), TransportError> {
+        let held = self.receiver.memory.allocated() + self.sender.held + others as u64;
+        match self.seat.hold(held) {
+            Pressure::Unchanged => {}
+            Pressure::Eased => self.on_freed(0),
+            Pressure::Excess => {
+                return Err(Code::INTERNAL_ERROR.because("the buffer memory is used up"));
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn add_stats(&self, stats: &mut crate::ConnectionStats) {

@@ -119,12 +119,10 @@ impl Streams {
     ) -> Result<usize, WriteError> {
         let backlog_limit = self.sender.backlog_limit();
         let memory = self.config.send_buffer.saturating_sub(self.sender.held);
+        let memory = (self.seat).ration(self.sender.held, memory.min(wanted as u64));
         let stream = self.writable(id)?;
         let backlog = stream.buffer.unsent();
-        let len = backlog_limit
-            .saturating_sub(backlog)
-            .min(memory)
-            .min(wanted as u64);
+        let len = backlog_limit.saturating_sub(backlog).min(memory);
         if wanted == 0 {
             return Ok(0);
         }
@@ -138,6 +136,7 @@ impl Streams {
         }
         push(&mut stream.buffer, len as usize);
         self.sender.held += len;
+        self.seat.on_written(len);
         if backlog == 0 {
             self.sender.backlogged += 1;
             self.schedule(id);

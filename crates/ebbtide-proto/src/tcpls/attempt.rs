@@ -12,6 +12,7 @@ use super::pipe::{Pipe, Stage};
 use super::{Session, SessionId, SocketId};
 use crate::crypto::channel::{Channel, Content, failure};
 use crate::crypto::resumption::tcp_label;
+use crate::load::{Load, Seat};
 use crate::stream::Pool;
 use crate::{Addresses, ConnectionError, Endpoint, ServerConfig};
 
@@ -31,6 +32,7 @@ pub enum Purpose {
 pub struct Attempt {
     pub(super) config: Arc<ServerConfig>,
     pub(super) pool: Arc<Pool>,
+    pub(super) seat: Seat,
     pub(super) addresses: Addresses,
     pub(super) pipe: Box<Pipe>,
     pub(super) first: Option<First>,
@@ -49,6 +51,7 @@ pub(super) enum First {
 pub struct Acceptor {
     config: Arc<ServerConfig>,
     pool: Arc<Pool>,
+    load: Arc<Load>,
 }
 
 impl Acceptor {
@@ -57,11 +60,16 @@ impl Acceptor {
         Some(Self {
             config: endpoint.server.clone()?,
             pool: endpoint.pool.clone(),
+            load: endpoint.load.clone(),
         })
     }
 
-    /// Starts on a new TCP connection.
+    /// Starts on a new TCP connection, unless too many handshakes are under way.
     pub fn attempt(&self, now: Instant, addresses: Addresses) -> Result<Attempt, ConnectionError> {
+        let Some(seat) = self.load.incoming(&self.config) else {
+            self.load.count(|totals| &mut totals.refused);
+            return Err(ConnectionError::LocallyClosed);
+        };
         let transport = &self.config.transport;
         let mut tls = (*self.config.tls).clone();
         tls.alpn_protocols = transport.tcpls.protocols(&tls.alpn_protocols, true);
@@ -77,6 +85,7 @@ impl Acceptor {
             ),
             config: self.config.clone(),
             pool: self.pool.clone(),
+            seat,
             addresses,
             first: None,
         })
@@ -90,11 +99,6 @@ impl Acceptor {
             .into_iter()
             .chain(transport.idle_timeout)
             .min()
-    }
-
-    /// How many attempts may be under way, or await the application.
-    pub fn max_incoming(&self) -> usize {
-        self.config.max_incoming
     }
 
     /// Whether a listening socket should accept data in a SYN.
@@ -128,6 +132,11 @@ impl Attempt {
             First::Join(join) => Purpose::Join(join.token.session()),
             First::Record(_) => Purpose::Session,
         })
+    }
+
+    /// Takes a place among the endpoint's connections, if there is one. A join needs none.
+    pub fn admit(&mut self) -> bool {
+        self.seat.admit(&self.config)
     }
 
     /// The new session, if that is the purpose. The connection is its [`SocketId::FIRST`].

@@ -390,9 +390,12 @@ fn datagrams_of_an_undecided_attempt() {
 #[test]
 fn undecided_attempts_by_number_and_by_size() {
     // 512 datagrams of 65,500 bytes are just short of 32 MiB.
-    for (max_incoming, size, admitted) in [(10, 1300, 10), (4096, 65_500, 513)] {
+    for (handshakes, size, admitted) in [(10, 1300, 10), (4096, 65_500, 513)] {
         let mut rig = hesitant(Version::V1);
-        rig.sim.server_config.max_incoming(max_incoming);
+        rig.sim
+            .server_config
+            .max_handshakes(handshakes)
+            .retry_above(u64::MAX);
         rig.start_bare();
         for attempt in 0..=admitted as u64 {
             assert!(rig.heard.is_empty());

@@ -245,7 +245,7 @@ fn a_restarted_server_resets_its_old_clients_if_it_kept_its_secret() {
     let host = |sim: &Sim, secret| {
         Host::new(
             EndpointConfig::default()
-                .token_secret(&[secret; 32])
+                .reset_keys(&ebbtide_proto::SharedKeys::new(&[secret; 32]))
                 .clone(),
             None,
             sim.now,

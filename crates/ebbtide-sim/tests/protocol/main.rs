@@ -7,6 +7,7 @@ mod delivery;
 mod failover;
 mod handshake;
 mod lifecycle;
+mod load;
 mod migration;
 mod multipath;
 mod path;

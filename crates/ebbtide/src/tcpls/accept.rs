@@ -17,6 +17,7 @@ use tokio::sync::oneshot;
 use super::inbox::Inbox;
 use super::wire::Wire;
 use super::{TcpCore, addresses_of, kernel, start};
+use crate::shards::Siblings;
 use crate::shared::EndpointShared;
 use crate::{Connecting, ConnectionError, Endpoint, Side, lock, now};
 
@@ -99,8 +100,6 @@ async fn serve(
     inbox: Inbox,
 ) -> Result<(), ConnectionError> {
     let acceptor = acceptor(endpoint).ok_or(ConnectionError::LocallyClosed)?;
-    let place =
-        Place::take(endpoint, acceptor.max_incoming()).ok_or(ConnectionError::LocallyClosed)?;
     let addresses = stream
         .peer_addr()
         .and_then(|remote| addresses_of(&stream, remote))
@@ -130,7 +129,6 @@ async fn serve(
             "we refused its join",
         )));
     }
-    drop(place);
     let _never_sent = closed.await;
     Ok(())
 }
@@ -152,7 +150,8 @@ async fn handshake(wire: &mut Wire, attempt: &mut Attempt) -> Result<Purpose, Co
     }
 }
 
-fn queue(endpoint: &EndpointShared, attempt: Attempt, wire: Wire) -> Option<(Wire, Vec<u8>)> {
+fn queue(endpoint: &EndpointShared, mut attempt: Attempt, wire: Wire) -> Option<(Wire, Vec<u8>)> {
+    let has_room = attempt.admit();
     let session = attempt.into_session(now())?;
     let mut state = lock(&endpoint.state);
     let arrival = Box::new(Arrival {
@@ -160,7 +159,7 @@ fn queue(endpoint: &EndpointShared, attempt: Attempt, wire: Wire) -> Option<(Wir
         undecided: Some((session, wire)),
         runtime: state.tcp.runtime.clone(),
     });
-    if Acceptor::of(&state.proto).is_some() {
+    if has_room && Acceptor::of(&state.proto).is_some() {
         state.tcp.incoming.push_back(arrival);
         endpoint.incoming.notify_waiters();
     }
@@ -169,12 +168,13 @@ fn queue(endpoint: &EndpointShared, attempt: Attempt, wire: Wire) -> Option<(Wir
 
 /// Returns the socket if it is refused, with what to write to it.
 fn join(
-    endpoint: &EndpointShared,
+    endpoint: &Arc<EndpointShared>,
     id: SessionId,
     attempt: Attempt,
     wire: Wire,
 ) -> Option<(Wire, Vec<u8>)> {
-    let Some(connection) = lock(&endpoint.state).tcp.joinable.get(&id).cloned() else {
+    let find = |shard: Arc<EndpointShared>| lock(&shard.state).tcp.joinable.get(&id).cloned();
+    let Some(connection) = Siblings::around(endpoint).find_map(find) else {
         return Some((wire, attempt.refuse()));
     };
     connection.update(|state| {
@@ -185,25 +185,6 @@ fn join(
         }
         None
     })
-}
-
-/// One of the handshakes that may be under way.
-struct Place<'a>(&'a EndpointShared);
-
-impl<'a> Place<'a> {
-    fn take(endpoint: &'a EndpointShared, limit: usize) -> Option<Self> {
-        let tcp = &mut lock(&endpoint.state).tcp;
-        (tcp.handshakes + tcp.incoming.len() < limit).then(|| {
-            tcp.handshakes += 1;
-            Self(endpoint)
-        })
-    }
-}
-
-impl Drop for Place<'_> {
-    fn drop(&mut self) {
-        lock(&self.0.state).tcp.handshakes -= 1;
-    }
 }
 
 /// A new session that awaits the application's decision. Dropping it refuses it.

@@ -84,7 +84,6 @@ pub(crate) struct Sessions {
     pub(crate) open: usize,
     /// The server's latest settings. Sessions can be joined even after it has stopped accepting.
     acceptor: Option<Acceptor>,
-    handshakes: usize,
     pub(crate) incoming: std::collections::VecDeque<Box<Arrival>>,
     listeners: Vec<AbortHandle>,
 }
@@ -97,7 +96,6 @@ impl Sessions {
             joinable: HashMap::new(),
             open: 0,
             acceptor: None,
-            handshakes: 0,
             incoming: Default::default(),
             listeners: Vec::new(),
         }

@@ -88,7 +88,7 @@ fn an_ignored_client_hears_nothing() {
 fn attempts_beyond_the_backlog_are_refused() {
     run(async {
         let mut setup = Setup::new();
-        setup.server.max_incoming(1);
+        setup.server.max_handshakes(1);
         let (client, server) = endpoints(&setup);
         let first = connect(&client, &server);
         let held = server.accept().await.unwrap();

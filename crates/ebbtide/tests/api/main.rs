@@ -16,6 +16,7 @@ mod multipath;
 mod openssl;
 mod psp;
 mod runtime;
+mod shards;
 mod sockets;
 mod streams;
 mod support;

@@ -391,7 +391,7 @@ mod wildcard {
             for at in WILDCARDS {
                 let (setup, socket, listening) = (Setup::new(), Faulty::new(), bind(at));
                 let mut config = EndpointConfig::default();
-                config.token_secret(&[7; 32]);
+                config.reset_keys(&ebbtide::SharedKeys::new(&[7; 32]));
                 let start = || {
                     let socket = listening.try_clone().unwrap();
                     Endpoint::new(config.clone(), Some(setup.server.clone()), socket).unwrap()

@@ -22,6 +22,7 @@ use super::datagram::{DatagramQueue, SendDatagramError, WhenFull};
 use super::landing::Predictor;
 use super::psp::Psp;
 use crate::crypto::key_update::OneRttKeys;
+use crate::load::Seat;
 use crate::path::Path;
 use crate::path::ids::RemoteId;
 use crate::path::link::Link;
@@ -130,6 +131,7 @@ pub(super) struct Setup {
     pub(super) local_id: ConnectionId,
     pub(super) reset_token: [u8; 16],
     pub(super) pool: Arc<Pool>,
+    pub(super) seat: Seat,
     pub(super) psp: Option<Box<Psp>>,
     pub(super) rng: fastrand::Rng,
 }
@@ -147,6 +149,7 @@ impl Connection {
             local_id,
             reset_token,
             pool,
+            seat,
             psp,
             mut rng,
         } = setup;
@@ -175,7 +178,7 @@ impl Connection {
             psp,
             psp_declined: false,
             ack_requests: AckRequests::default(),
-            streams: Streams::new(side, config.clone(), pool),
+            streams: Streams::new(side, config.clone(), pool, seat),
             outgoing_datagrams: DatagramQueue::default(),
             incoming_datagrams: DatagramQueue::default(),
             lifecycle: Lifecycle::default(),
@@ -359,7 +362,33 @@ impl Connection {
         stats
     }
 
-    /// Whether [`Endpoint::maintain`](crate::Endpoint::maintain) has anything to do.
+    /// Adds what the connection has moved so far to its endpoint's [figures](crate::Endpoint::stats).
+    pub fn report_traffic(&mut self) {
+        let stats = self.stats();
+        self.streams.seat.report(&stats);
+    }
+
+    /// Brings the connection's part of its endpoint's load up to date.
+    #[inline]
+    pub(super) fn settle_load(&mut self, now: Instant) {
+        if self.streams.seat.is_handshake() && self.handshake.complete {
+            let resumed = self.handshake_info().is_some_and(|info| info.resumed);
+            self.streams.seat.on_established(resumed);
+        }
+        if self.lifecycle.is_open() {
+            let datagrams = self.outgoing_datagrams.cost() + self.incoming_datagrams.cost();
+            if let Err(error) = self.streams.settle_memory(datagrams) {
+                self.fail(now, error);
+            }
+        } else if self.is_drained() {
+            let stats = self.stats();
+            self.streams.seat.leave(&stats);
+        } else {
+            self.streams.seat.hold(0);
+        }
+    }
+
+    /// Whether [`Endpoint::maintain`](crate::Endpoint::maintain) has any IDs or tokens to see to.
     #[inline]
     pub(super) fn needs_endpoint(&self) -> bool {
         let has_needs = |path: &Path| {

@@ -25,6 +25,7 @@ impl Session {
 
     /// Tells a client that the server will not have the session.
     pub fn refuse(&mut self, now: Instant) {
+        self.streams.seat.on_refused();
         self.fail(
             now,
             crate::TransportErrorCode::CONNECTION_REFUSED.because(""),
@@ -108,6 +109,8 @@ impl Session {
         if let Some(qlog) = &mut self.qlog {
             qlog.closed(now, &reason);
         }
+        let stats = self.stats();
+        self.streams.seat.leave(&stats);
         self.when_delivered = None;
         self.events.push_back(Event::Closed(reason.clone()));
         self.close_reason = Some(reason);

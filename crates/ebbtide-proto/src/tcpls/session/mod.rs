@@ -23,6 +23,7 @@ use super::token::{Issuer, Token};
 use super::{Action, Carrier, Notice, SessionId, SocketId};
 use crate::crypto::exporter::Exporter;
 use crate::limits::{PATH_EVENTS, QUEUED_NOTICES};
+use crate::load::Seat;
 use crate::qlog::Qlog;
 use crate::quic::datagram::DatagramQueue;
 use crate::scheduler::{PathView, Scheduler};
@@ -126,7 +127,7 @@ impl Session {
         now: Instant,
         role: Role,
         config: Arc<TransportConfig>,
-        pool: Arc<Pool>,
+        (pool, seat): (Arc<Pool>, Seat),
         path: Path,
     ) -> Self {
         let side = if matches!(role, Role::Client(_)) {
@@ -152,7 +153,7 @@ impl Session {
             failover: config.tcpls.failover,
             joins: config.tcpls.join_tokens > 0,
             user_timeout: config.tcpls.user_timeout,
-            streams: Streams::new(side, config.clone(), pool),
+            streams: Streams::new(side, config.clone(), pool, seat),
             outgoing_datagrams: DatagramQueue::default(),
             incoming_datagrams: DatagramQueue::default(),
             datagram_writer: false,
@@ -329,6 +330,21 @@ impl Session {
         }
         self.streams.add_stats(&mut stats);
         stats
+    }
+
+    /// Adds what the session has moved so far to its endpoint's figures.
+    pub fn report_traffic(&mut self) {
+        let stats = self.stats();
+        self.streams.seat.report(&stats);
+    }
+
+    fn settle_memory(&mut self, now: Instant) {
+        let datagrams = self.outgoing_datagrams.cost() + self.incoming_datagrams.cost();
+        if self.close_reason.is_none()
+            && let Err(error) = self.streams.settle_memory(datagrams)
+        {
+            self.fail(now, error);
+        }
     }
 
     fn primary(&self) -> &Path {

@@ -119,7 +119,7 @@ impl Session {
             now,
             Role::Client(client.into()),
             transport,
-            endpoint.pool.clone(),
+            (endpoint.pool.clone(), endpoint.load.outgoing()),
             path,
         );
         session
@@ -159,6 +159,7 @@ impl Session {
         let Attempt {
             config,
             pool,
+            seat,
             addresses,
             mut pipe,
             ..
@@ -168,7 +169,7 @@ impl Session {
         (pipe.number, pipe.heard) = (Some(0), now);
         let mut path = Path::new(PathId::INITIAL, addresses, Link::Up(pipe));
         path.validated = true;
-        let mut session = Self::new(now, role, config.transport.clone(), pool, path);
+        let mut session = Self::new(now, role, config.transport.clone(), (pool, seat), path);
         session.note_handshake();
         session.notify(Event::HelloReceived);
         let started = match is_plain {
@@ -333,6 +334,8 @@ impl Session {
             let side = self.side();
             self.qlog = open(side, &id).map(|out| Qlog::new(out, now, side, &id).into());
         }
+        let resumed = self.info.as_ref().is_some_and(|info| info.resumed);
+        self.streams.seat.on_established(resumed);
         self.streams.on_handshake_complete();
         self.clock.on_activity(now);
         self.issue_tokens(now);

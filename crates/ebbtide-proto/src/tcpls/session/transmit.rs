@@ -44,6 +44,7 @@ impl Session {
     /// If `out` is shorter than [`MAX_RECORD`].
     pub fn poll_transmit(&mut self, now: Instant, out: &mut [u8]) -> Option<Transmit> {
         assert!(out.len() >= MAX_RECORD, "the buffer must hold a record");
+        self.settle_memory(now);
         self.close_if_delivered(now);
         self.finish_draining(now);
         if self.close_reason.is_some() {
