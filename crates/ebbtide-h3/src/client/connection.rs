@@ -62,6 +62,11 @@ impl ClientConnection {
                 "a tunnel needs the CONNECT method",
             ));
         }
+        let has_capsules = message::asks_for_capsules(head.extensions.get(), &head.headers);
+        if has_capsules {
+            message::check_capsule_head(None, &head.headers)
+                .map_err(|violation| Error::new(ErrorKind::InvalidMessage, violation.reason))?;
+        }
         self.established().await?;
         let extended = head.extensions.get::<Protocol>().is_some();
         if extended
@@ -84,6 +89,10 @@ impl ClientConnection {
         writer.flush().await.ok();
         let response = read_response(&mut reader).await?;
         if response.status().is_success() {
+            if has_capsules {
+                message::check_capsule_head(Some(response.status()), response.headers())
+                    .map_err(|violation| reader.exchange.reject(violation))?;
+            }
             return Ok((
                 response.map(|()| Body::empty()),
                 Some(Tunnel::new(writer, reader, datagrams)),

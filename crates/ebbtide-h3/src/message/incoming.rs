@@ -7,7 +7,7 @@ use http::{
     uri::{self, Authority, PathAndQuery, Scheme},
 };
 
-use super::{Protocol, is_connection_specific, is_token};
+use super::{Protocol, asks_for_capsules, check_capsule_head, is_connection_specific, is_token};
 use crate::{error::Violation, qpack::Field};
 
 pub(crate) fn request(
@@ -51,6 +51,9 @@ pub(crate) fn request(
         request
             .extensions_mut()
             .insert(protocol.ok_or(Violation::malformed("invalid :protocol"))?);
+    }
+    if asks_for_capsules(request.extensions().get(), &headers) {
+        check_capsule_head(None, &headers)?;
     }
     *request.method_mut() = method;
     *request.version_mut() = Version::HTTP_3;

@@ -55,6 +55,31 @@ pub(crate) fn is_bodiless(method: &Method, status: StatusCode) -> bool {
     method == Method::HEAD || status == StatusCode::NO_CONTENT || status == StatusCode::NOT_MODIFIED
 }
 
+/// Whether the tunnel that a request asks for speaks the capsule protocol.
+pub(crate) fn asks_for_capsules(protocol: Option<&Protocol>, headers: &HeaderMap) -> bool {
+    let mut lines = headers.get_all("capsule-protocol").iter();
+    let item = lines.next().filter(|_| lines.next().is_none());
+    let is_declared =
+        item.and_then(|item| item.as_bytes().split(|&b| b == b';').next()) == Some(b"?1");
+    protocol.is_some_and(|protocol| {
+        is_declared || [Protocol::CONNECT_UDP, Protocol::CONNECT_IP].contains(protocol)
+    })
+}
+
+/// Capsules are no content, and a message that they follow must not say so (RFC 9297 section 3.2).
+pub(crate) fn check_capsule_head(
+    status: Option<StatusCode>,
+    headers: &HeaderMap,
+) -> Result<(), Violation> {
+    let describes_content = status.is_some_and(|status| (204..=206).contains(&status.as_u16()))
+        || headers.contains_key(header::CONTENT_LENGTH)
+        || headers.contains_key(header::CONTENT_TYPE);
+    match describes_content {
+        true => Err(Violation::malformed("capsules described as content")),
+        false => Ok(()),
+    }
+}
+
 /// The declared length of the content. Repeated fields must agree.
 pub(crate) fn content_length(headers: &HeaderMap) -> Result<Option<u64>, Violation> {
     let mut length = None;

@@ -67,6 +67,7 @@ where
         .insert(Peer(exchange.shared.clone()));
 
     let method = request.method().clone();
+    let has_capsules = message::asks_for_capsules(request.extensions().get(), request.headers());
     let (mut body, tunnel) = if method == Method::CONNECT {
         let (sender, pending) = PendingTunnel::new();
         request.extensions_mut().insert(pending);
@@ -88,6 +89,13 @@ where
         Some((sender, reader)) => {
             let (mut head, _) = response.into_parts();
             head.headers.remove(header::CONTENT_LENGTH);
+            if has_capsules {
+                head.headers.remove(header::CONTENT_TYPE);
+                if message::check_capsule_head(Some(head.status), &head.headers).is_err() {
+                    tracing::warn!(status = %head.status, "the service's status cannot start capsules");
+                    return response::send_status(writer, StatusCode::INTERNAL_SERVER_ERROR).await;
+                }
+            }
             response::queue_head(&mut writer, head.status, head.headers)?;
             writer.flush().await?;
             // If nobody waits for the tunnel, dropping it tells the client.

@@ -397,3 +397,66 @@ async fn a_datagram_sender_sends_batches_until_its_tunnel_is_finished() {
     assert_eq!(late.unwrap_err().kind(), ErrorKind::Unsupported);
     assert_eq!(datagrams.max_size(), None);
 }
+
+#[test]
+fn a_server_neither_takes_nor_sends_capsules_that_are_described_as_content() {
+    run(async {
+        let (net, (app, mut calls)) = (Net::new(), manual());
+        net.serve(config(|c| c.extended_connect(true)), app);
+        let peer = Raw::client(&net).await;
+        for fields in [
+            &[(":protocol", "connect-udp"), ("content-length", "0")][..],
+            &[
+                (":protocol", "other"),
+                ("capsule-protocol", "?1;a"),
+                ("content-type", "a/b"),
+            ],
+        ] {
+            let mut request = peer.open(&raw::head("CONNECT", "/", fields)).await;
+            assert_eq!(request.reset_code().await, Code::MESSAGE_ERROR);
+        }
+
+        let client = ClientConnection::new(net.connect_quic().await, Config::default());
+        for (given, sent) in [(StatusCode::OK, 200), (StatusCode::NO_CONTENT, 500)] {
+            let answer = async {
+                let (request, reply) = calls.next().await;
+                reply.send((given, "text").into_response()).unwrap();
+                let pending = request.extensions().get::<PendingTunnel>().unwrap();
+                pending.clone().established().await
+            };
+            let (near, far) = tokio::join!(client.tunnel(connect_udp()), answer);
+            assert_eq!(near.unwrap().0.status(), sent);
+            assert_eq!(far.is_ok(), sent == 200);
+        }
+    });
+}
+
+#[test]
+fn a_client_neither_takes_nor_sends_capsules_that_are_described_as_content() {
+    run(async {
+        let net = Net::new();
+        let accept = async { net.server.accept().await.unwrap().await.unwrap() };
+        let (server, client) = tokio::join!(accept, net.connect_quic());
+        let (mut server, client) = (
+            Raw::silent(server),
+            ClientConnection::new(client, Config::default()),
+        );
+        server.uni(&[0, 4, 2, 8, 1]).await;
+        for fields in [
+            &[(":status", "206")][..],
+            &[(":status", "200"), ("content-length", "0")],
+        ] {
+            let answer = async {
+                let mut stream = server.accept().await;
+                stream.write(&raw::headers(fields)).await;
+                stream
+            };
+            let (refused, _stream) = tokio::join!(client.tunnel(connect_udp()), answer);
+            assert_eq!(refused.unwrap_err().code(), Some(Code::MESSAGE_ERROR));
+        }
+        let mut request = connect_udp();
+        request.headers_mut().insert("content-length", 0.into());
+        let refused = client.tunnel(request).await.unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::InvalidMessage);
+    });
+}
