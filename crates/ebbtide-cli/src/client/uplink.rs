@@ -195,3 +195,24 @@ impl Uplink {
 fn packets_received(link: &ClientConnection) -> u64 {
     link.connection().stats().packets_received
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each of these addresses is a hole in a full tunnel's routes.
+    #[test]
+    fn what_a_look_up_names_counts_as_the_server_only_while_it_is_dialled() {
+        let client = ClientArgs {
+            insecure: true,
+            ..ClientArgs::default()
+        };
+        let (url, common) = ("localhost".parse().unwrap(), CommonArgs::default());
+        let uplink = Uplink::new(&url, &client, &common, |_| {}, Arc::default()).unwrap();
+        let found = (1..=100).map(|host| SocketAddr::from(([127, 0, 0, host], 443)));
+        uplink.addresses.replace(found.collect());
+        assert!(uplink.server_ips().is_empty());
+        uplink.is_dialling.set(true);
+        assert_eq!(uplink.server_ips().len(), limits::PATHS);
+    }
+}

@@ -25,7 +25,7 @@ use super::{Device, Hub, LEASE, VpnArgs, client, psp};
 use crate::args::{Cli, Command, CommonArgs, OutputArgs};
 use crate::client::Uplink;
 use crate::client::opener::Wish;
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::serve::Tunnels;
 use crate::serve::host::{self, Credentials, quic_config};
 use crate::tls::{self, Identity};
@@ -95,6 +95,8 @@ struct System {
     ),
     received: Mutex<Vec<Vec<u8>>>,
     settings: Mutex<(Vec<IpNet>, Vec<IpNet>)>,
+    /// Addresses and routes in here cannot be set.
+    forbidden: Mutex<Option<IpNet>>,
 }
 
 impl System {
@@ -104,6 +106,7 @@ impl System {
             routed: (sender, receiver.into()),
             received: Mutex::default(),
             settings: Mutex::default(),
+            forbidden: Mutex::default(),
         })
     }
 
@@ -160,6 +163,11 @@ impl Device for System {
     }
 
     fn configure(&self, addresses: &[IpNet], routes: &[IpNet]) -> Result<()> {
+        let forbidden = *lock(&self.forbidden);
+        if forbidden.is_some_and(|all| addresses.iter().chain(routes).any(|net| all.contains(net)))
+        {
+            return Err(Error::new(Kind::Device, "the system refuses"));
+        }
         *lock(&self.settings) = (addresses.to_vec(), routes.to_vec());
         Ok(())
     }
@@ -243,7 +251,11 @@ impl Vpn {
     }
 
     async fn join(&self, flags: &str) -> Arc<System> {
-        let ((uplink, args, psp), system) = (self.uplink(flags), System::new());
+        self.join_as(System::new(), flags).await
+    }
+
+    async fn join_as(&self, system: Arc<System>, flags: &str) -> Arc<System> {
+        let (uplink, args, psp) = self.uplink(flags);
         let device = system.clone();
         spawn_local(async move {
             let error = client::run(&uplink, device, &args, psp, Arc::default()).await;
@@ -576,5 +588,72 @@ fn packets_that_would_wait_long_are_dropped_and_counted() {
                 || status.dropped(Dropped::Queued) + connection.stats().datagrams_dropped_sending;
             until(|| (dropped() == 100).then_some(())).await;
         }
+    });
+}
+
+#[test]
+fn a_client_fails_rather_than_let_traffic_pass_a_route_that_it_cannot_set() {
+    run(async {
+        let vpn = Vpn::dual_stack();
+        let without = |network: &str| {
+            let system = System::new();
+            *lock(&system.forbidden) = Some(network.parse().unwrap());
+            system
+        };
+        for (forbidden, route) in [("192.0.2.0/24", "192.0.2.0/24"), ("::/0", "::/0")] {
+            let (uplink, args, psp) = vpn.uplink(&format!("--route {route}"));
+            let error = client::run(&uplink, without(forbidden), &args, psp, Arc::default()).await;
+            assert_eq!(error.kind, Kind::Device, "{error}");
+        }
+        let only_v4 = vpn.join_as(without("::/0"), "--route 192.0.2.0/24").await;
+        assert!(only_v4.addresses().iter().all(IpAddr::is_ipv4));
+        assert!(
+            lock(&only_v4.settings)
+                .1
+                .contains(&"192.0.2.0/24".parse().unwrap())
+        );
+    });
+}
+
+#[test]
+fn a_client_joins_again_when_psp_stops_getting_through() {
+    run(async {
+        let vpn = Vpn::dual_stack();
+        let client = vpn.join("--transport psp").await;
+        let packet = udp("10.7.0.2", "10.7.0.1", 100);
+        client.reaches(&vpn.system, &packet).await;
+        lock(&vpn.connections).clear();
+        vpn.station.forget_all();
+        until(|| lock(&vpn.connections).pop()).await;
+        client.reaches(&vpn.system, &packet).await;
+    });
+}
+
+/// A second sender under one key would repeat its IVs.
+#[test]
+fn a_key_that_is_sent_again_is_not_used_again() {
+    run(async {
+        let vpn = Vpn::dual_stack();
+        let (mut tunnel, mut answers, _) = vpn.open("secret", "0.0.0.0").await;
+        let keys = Arc::new(MasterKeys::random());
+        let [old, new] = [(); 2].map(|()| keys.issue(Version::Aes128Gcm));
+        for key in [&old, &new, &new, &old] {
+            let value = [&[0, 0][..], &key.to_bytes()].concat();
+            let capsule = Capsule::new(0xebb7_1df8, value.into());
+            tunnel.send_capsule(capsule).await.unwrap();
+        }
+        until(|| (vpn.status.dropped(Dropped::MalformedCapsule) == 2).then_some(())).await;
+
+        let answer = answers.recv().await.unwrap().unwrap().value;
+        let mut sender = Sender::new(&*keys, Association::from_bytes(&answer[2..]).unwrap());
+        let mut dummy = [0; ebbtide::psp::OVERHEAD];
+        sender
+            .seal(Instant::now(), NextHeader::NONE, &[], &mut dummy)
+            .unwrap();
+        let socket = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+        socket.send_to(&dummy, vpn.station.address).await.unwrap();
+        let length = socket.recv(&mut dummy).await.unwrap();
+        let echo = Receiver::new(keys).open(&mut dummy[..length]).unwrap();
+        assert_eq!(echo.header.spi, new.spi());
     });
 }

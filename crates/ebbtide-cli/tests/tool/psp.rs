@@ -43,9 +43,23 @@ fn perf_runs_inside_psp_with_either_key_length() {
         let report = home.ok(&format!("perf {} {flags}", server.at("")));
         assert_eq!([&report["transport"], &report["cipher"]], ["psp", cipher]);
         assert_eq!(report["bytes"], 2_000_000);
+        let counter = |name: &str| report["psp"][name].as_u64().unwrap();
+        for direction in ["sent", "received"] {
+            let bytes = counter(&format!("bytes_{direction}"));
+            assert!(
+                bytes > 500_000 && (1..bytes).contains(&counter(&format!("packets_{direction}")))
+            );
+        }
+        assert_eq!(counter("authentication_failures") + counter("replays"), 0);
     }
     let bare = home.ok("perf --transport psp --down 1MB");
     assert_eq!(bare["results"][0]["transport"], "psp");
+    assert!(
+        bare["results"][0]["psp"]["bytes_received"]
+            .as_u64()
+            .unwrap()
+            > 500_000
+    );
 }
 
 #[test]

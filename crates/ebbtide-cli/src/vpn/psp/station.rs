@@ -68,6 +68,12 @@ impl Station {
         lock(&self.inbox.links).remove(&spi);
     }
 
+    /// Cuts off the tunnels that exist, as a NAT that loses its mappings would.
+    #[cfg(test)]
+    pub(in crate::vpn) fn forget_all(&self) {
+        lock(&self.inbox.links).clear();
+    }
+
     /// Packets of one length leave in one call. What the socket has no room for is dropped.
     pub(super) fn send(&self, sender: &mut Sender, route: Route, packets: &[&[u8]]) {
         let (
