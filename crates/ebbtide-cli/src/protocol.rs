@@ -75,6 +75,17 @@ pub(crate) fn decode_segment(segment: &str) -> OsString {
     OsString::from_vec(percent_decode_str(segment).collect())
 }
 
+/// The `version` of a JSON object, whatever else that version holds.
+pub(crate) fn version_of(json: &[u8]) -> Option<u32> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u32,
+    }
+    serde_json::from_slice(json)
+        .ok()
+        .map(|head: Head| head.version)
+}
+
 /// A folder's contents, as JSON.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Listing {
@@ -295,6 +306,16 @@ pub(crate) fn members<'a>(
         .into_iter()
         .filter_map(|line| line.to_str().ok());
     lines.flat_map(|line| line.split(',')).map(str::trim)
+}
+
+/// Whether `Content-Encoding` or `Transfer-Encoding` names a coding that no carrier undoes.
+pub(crate) fn is_coded(headers: &HeaderMap, name: &HeaderName) -> bool {
+    let is_plain = |coding: &str| {
+        ["", "identity", "chunked"]
+            .iter()
+            .any(|plain| coding.eq_ignore_ascii_case(plain))
+    };
+    !members(headers, name).all(is_plain)
 }
 
 fn sha256_member<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {

@@ -5,10 +5,12 @@ use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::path::Path;
+use std::pin::pin;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use serde::Serialize;
+use tokio::time::timeout;
 
 use super::Url;
 use super::report::Report;
@@ -176,7 +178,10 @@ impl Batch {
             Ok(status) => *status,
             Err(error) if error.kind == Kind::Exists => Status::Differs,
             Err(error) => {
-                if matches!(error.kind, Kind::DiskFull | Kind::Timeout) {
+                if matches!(
+                    error.kind,
+                    Kind::DiskFull | Kind::Timeout | Kind::Interrupted
+                ) {
                     self.halted.get_or_init(|| error.clone());
                 }
                 Status::Failed
@@ -200,6 +205,17 @@ impl Batch {
         });
     }
 
+    async fn until_stopped(&self, command: impl Future<Output = Result<()>>) -> Result<()> {
+        let (mut command, mut stop) = (pin!(command), Stop::listen()?);
+        tokio::select! {
+            outcome = &mut command => return outcome,
+            () = stop.requested() => self.session.interruption.cancel(),
+        }
+        // Each file now fails, and so gets its place in the report.
+        let _ = timeout(limits::CLOSE_TIMEOUT, command).await;
+        Err(Error::interrupted())
+    }
+
     /// Runs the whole command until it ends or is interrupted, and reports.
     pub(super) async fn conclude(&self, command: impl Future<Output = Result<()>>) -> Result<()> {
         #[derive(Serialize)]
@@ -209,11 +225,7 @@ impl Batch {
             files: &'a [Record],
         }
 
-        let mut stop = Stop::listen()?;
-        let outcome = tokio::select! {
-            outcome = command => outcome,
-            () = stop.requested() => Err(Error::interrupted()),
-        };
+        let outcome = self.until_stopped(command).await;
         let files = self.records.take();
         self.session.progress.hide();
         let failure = outcome.err().or_else(|| verdict(&files));

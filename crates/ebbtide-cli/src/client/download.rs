@@ -81,15 +81,16 @@ impl Download<'_> {
         }
         let mut reply = session.fetch(Method::GET, self.url, headers).await?;
         let piece = match (reply.status.as_u16(), held) {
-            (200 | 203 | 204, held) => self.whole(&reply, held.is_some())?,
-            (206 | 416, Some((source, offset))) => {
-                rest(&reply, source, offset).ok_or_else(|| {
-                    history.start_over = true;
-                    self.unusable("does not continue the partial file")
-                })?
-            }
+            (200 | 203 | 204, _) if is_part(&reply) => None,
+            (200 | 203 | 204, held) => Some(self.whole(&reply, held.is_some())?),
+            (206 | 416, Some((source, offset))) => rest(&reply, source, offset),
             _ => return Err(reply.refusal().await),
         };
+        let Some(piece) = piece else {
+            history.start_over = true;
+            return Err(self.unusable("brings another part of the file than was asked for"));
+        };
+        self.check_codings(&reply)?;
         history
             .setbacks
             .check(self.url, piece.offset, self.meter.moved())?;
@@ -180,6 +181,22 @@ impl Download<'_> {
             size,
             source,
         })
+    }
+
+    fn check_codings(&self, reply: &Reply) -> Result<()> {
+        if protocol::is_coded(&reply.headers, &header::TRANSFER_ENCODING) {
+            return Err(self
+                .unusable("has a transfer coding that was not asked for")
+                .into_error());
+        }
+        // Some servers label an archive so, and then these are the bytes that the user wants.
+        if protocol::is_coded(&reply.headers, &header::CONTENT_ENCODING) {
+            console::warn(format_args!(
+                "{} has a Content-Encoding, such as gzip, which is not undone",
+                self.url
+            ));
+        }
+        Ok(())
     }
 
     async fn open(&self, target: &Target, piece: &Piece) -> Result<Partial, Fault> {
@@ -301,6 +318,12 @@ impl Download<'_> {
         let message = format!("the download of {} {what}; check the server", self.url);
         Fault::Broken(Error::new(Kind::Protocol, message))
     }
+}
+
+/// Some servers answer a range with 200, whose content would then pass for the whole file.
+fn is_part(reply: &Reply) -> bool {
+    ContentRange::from_headers(&reply.headers)
+        .is_some_and(|range| range.end - range.start < range.size)
 }
 
 /// The reply as the continuation of `source` at `offset`, if that is exactly what it is.

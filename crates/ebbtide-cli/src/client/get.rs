@@ -39,17 +39,16 @@ pub(crate) async fn run(args: GetArgs) -> Result<()> {
     let command = async {
         if let Some((_, file)) = &stream {
             // One after another, and none after a failure, since nothing marks where one ends.
+            let mut outcome: Result<()> = Ok(());
             for (url, shown) in wanted {
-                get.file(FileJob::new(
-                    &batch,
-                    url,
-                    shown,
-                    Sink::Stream(file.clone()),
-                    None,
-                ))
-                .await?;
+                if let Err(cause) = &outcome {
+                    batch.record(&url, &shown, 0, Err(cause.clone()));
+                    continue;
+                }
+                let sink = Sink::Stream(file.clone());
+                outcome = get.file(FileJob::new(&batch, url, shown, sink, None)).await;
             }
-            return Ok(());
+            return outcome;
         }
         let jobs = wanted.filter_map(|(url, path)| match args.recursive {
             true => Some(Step::Folder(FolderJob {

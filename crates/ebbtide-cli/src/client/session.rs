@@ -10,6 +10,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderValue, Method, Request, header};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::dial::{Dialer, resolve};
 use super::fault::Fault;
@@ -28,6 +29,8 @@ pub(super) const USER_AGENT: &str = concat!("ebbtide/", env!("CARGO_PKG_VERSION"
 
 pub(super) struct Session {
     pub(super) progress: Arc<Progress>,
+    /// Fails every request, under way or yet to come.
+    pub(super) interruption: CancellationToken,
     dialer: Dialer,
     peers: RefCell<HashMap<Origin, Rc<Mutex<Peer>>>>,
     /// What the connections that have been replaced did.
@@ -59,6 +62,7 @@ impl Session {
         Ok(Self {
             dialer: Dialer::new(client, common, ebbtide_h3::ALPN)?,
             progress: Progress::new(),
+            interruption: CancellationToken::new(),
             peers: RefCell::default(),
             retired: RefCell::default(),
             trouble: RefCell::default(),
@@ -96,6 +100,7 @@ impl Session {
         };
         tokio::select! {
             biased;
+            () = self.interruption.cancelled() => Err(Error::interrupted()),
             outcome = attempts => outcome.inspect(|_| self.progress.touch()),
             limit = self.progress.stalled(self.dialer.patience.stall) => {
                 let cause = self.trouble.borrow().as_ref().map(|error| format!(" ({error})"));
@@ -255,6 +260,11 @@ impl Session {
         audience: Audience,
     ) -> Result<Reply, Fault> {
         headers.insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
+        // Without this field, any coding would do (RFC 9110, section 12.5.3).
+        headers.insert(
+            header::ACCEPT_ENCODING,
+            HeaderValue::from_static("identity"),
+        );
         if let (Some(token), Audience::Named) = (&self.dialer.token, audience) {
             headers.insert(header::AUTHORIZATION, token.authorization());
         }

@@ -41,6 +41,8 @@ struct History {
     setbacks: Setbacks,
     /// An earlier attempt may have succeeded without its answer arriving.
     sent_before: bool,
+    /// HTTP/1.1 has no room for them beside a length, and many proxies drop them.
+    loses_trailers: bool,
 }
 
 impl Upload<'_> {
@@ -62,7 +64,8 @@ impl Upload<'_> {
             let reply = session
                 .fetch(Method::HEAD, self.url, HeaderMap::from_iter([name]))
                 .await?;
-            if history.sent_before && self.replace == Replace::Never && is_copy(&reply, &version) {
+            let may_be_ours = history.sent_before && self.replace == Replace::Never;
+            if may_be_ours && reply.url == *self.url && is_copy(&reply, &version) {
                 return Ok(Status::Uploaded);
             }
             offset = self.offset(reply, &version).await?;
@@ -71,24 +74,28 @@ impl Upload<'_> {
             .setbacks
             .check(self.shown.display(), offset, self.meter.moved())?;
         let sent_before = std::mem::replace(&mut history.sent_before, true);
-        let reply =
-            self.send(session, &file, version, offset)
-                .await
-                .map_err(|fault| match version.confirm(&file) {
-                    Ok(()) => fault,
-                    Err(_) => Fault::Broken(Error::new(
-                        Kind::Changed,
-                        format!(
-                            "{} keeps changing; run this again once it is at rest",
-                            self.shown.display()
-                        ),
-                    )),
-                })?;
+        let reply = self
+            .send(session, &file, version, offset, history)
+            .await
+            .map_err(|fault| match version.confirm(&file) {
+                Ok(()) => fault,
+                Err(_) => Fault::Broken(Error::new(
+                    Kind::Changed,
+                    format!(
+                        "{} keeps changing; run this again once it is at rest",
+                        self.shown.display()
+                    ),
+                )),
+            })?;
         match reply.status.as_u16() {
             200..=299 if offset > 0 => Ok(Status::Resumed),
             200..=299 => Ok(Status::Uploaded),
             // The server has lost or discarded the start, or has meanwhile finished the last try.
             416 | 422 => Err(Fault::Broken(reply.refusal().await.into_error())),
+            400 if offset > 0 && !history.loses_trailers => {
+                history.loses_trailers = true;
+                Err(Fault::Broken(reply.refusal().await.into_error()))
+            }
             412 if sent_before => Err(Fault::Broken(reply.refusal().await.into_error())),
             _ => Err(reply.refusal().await),
         }
@@ -116,6 +123,7 @@ impl Upload<'_> {
         file: &Arc<File>,
         version: Version,
         offset: u64,
+        history: &History,
     ) -> Result<Reply, Fault> {
         let size = version.size;
         let mut headers = HeaderMap::from_iter([
@@ -136,11 +144,16 @@ impl Upload<'_> {
                     size,
                 }),
             );
-            headers.insert(header::TRAILER, protocol::REPR_DIGEST.into());
-            // A trailer, so that hashing the whole file runs beside sending the rest of it.
-            digest = Some(AbortOnDropHandle::new(tokio::spawn(
-                Hasher::new(file.clone()).finish(size),
-            )));
+            let hashing = Hasher::new(file.clone()).finish(size);
+            if history.loses_trailers {
+                let hashed = session.progress.excused(hashing).await;
+                let hashed = hashed.map_err(|error| Error::file("read", self.shown, &error))?;
+                headers.insert(protocol::REPR_DIGEST, protocol::value(hashed));
+            } else {
+                // A trailer, so that hashing the whole file runs beside sending the rest of it.
+                headers.insert(header::TRAILER, protocol::REPR_DIGEST.into());
+                digest = Some(AbortOnDropHandle::new(tokio::spawn(hashing)));
+            }
         }
         self.meter.restart(Some(size), offset);
         let sent = CancellationToken::new();

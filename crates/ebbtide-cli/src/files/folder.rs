@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -83,10 +84,16 @@ pub(crate) fn open_file(root: &Dir, path: &Path) -> io::Result<(Arc<File>, Versi
         .read(true)
         .custom_flags(OFlags::NONBLOCK.bits() as i32);
     let file = root.open_with(path, &options)?.into_std();
-    match file.metadata()? {
-        opened if opened.is_file() => Ok((Arc::new(file), Version::of(&opened))),
-        _ => Err(special()),
+    let version = match file.metadata()? {
+        opened if opened.is_file() => Version::of(&opened),
+        _ => return Err(special()),
+    };
+    // Those in /proc claim to be empty, and would be copied as such.
+    if version.size == 0 && file.read_at(&mut [0], 0)? > 0 && version.confirm(&file).is_ok() {
+        let cause = "it has content but no size, so it must be copied to an ordinary file first";
+        return Err(io::Error::other(cause));
     }
+    Ok((Arc::new(file), version))
 }
 
 /// A folder's entries, folders first and then by name.

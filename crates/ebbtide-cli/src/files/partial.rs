@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Replace;
 use crate::limits;
-use crate::protocol::Timestamp;
+use crate::protocol::{Timestamp, version_of};
 
 const CONTENT_SUFFIX: &str = ".ebbtide-part";
 const STATE_SUFFIX: &str = ".ebbtide-state";
@@ -70,7 +70,7 @@ impl Target {
     pub(crate) fn progress(&self) -> Option<(Source, u64)> {
         let (folder, name) = self.open_folder().ok()?;
         let length = folder.symlink_metadata(scratch_name(name)).ok()?.len();
-        Some((read_state(&folder, name)?, length))
+        Some((read_state(&folder, name).ok()??, length))
     }
 
     pub(crate) fn open_folder(&self) -> io::Result<(Dir, &OsStr)> {
@@ -93,13 +93,15 @@ impl Partial {
     /// Opens the partial file to write at `offset`.
     ///
     /// At zero it starts afresh, and can be resumed later if it has a `source`. Otherwise it must
-    /// already hold that many bytes of `source`, or the result is `None`.
+    /// already hold that many bytes of `source`, or the result is `None`. What another version of
+    /// the format has left stays as it is, and fails as [`io::ErrorKind::InvalidData`].
     pub(crate) fn open(
         target: &Target,
         source: Option<&Source>,
         offset: u64,
     ) -> io::Result<Option<Self>> {
         let (folder, name) = target.open_folder()?;
+        read_state(&folder, name)?;
         let file = Arc::new(lock_content(&folder, name)?);
         let length = file.metadata()?.len();
         let mut partial = Self {
@@ -112,7 +114,7 @@ impl Partial {
             partial.start(source, length)?;
         } else if length >= offset
             && source.is_some()
-            && read_state(&partial.folder, name).as_ref() == source
+            && read_state(&partial.folder, name)?.as_ref() == source
         {
             partial.file.set_len(offset)?;
             partial.file.as_ref().seek(SeekFrom::Start(offset))?;
@@ -227,11 +229,24 @@ fn short_digest(bytes: &[u8]) -> String {
     hex::encode(&digest(&SHA256, bytes).as_ref()[..16])
 }
 
-/// State that is missing, torn or of another version means starting over, which is always safe.
-fn read_state(folder: &Dir, name: &OsStr) -> Option<Source> {
-    let file = open_plain(folder, &sibling(name, STATE_SUFFIX), OFlags::RDONLY).ok()?;
-    let state: State = serde_json::from_reader(io::BufReader::new(file.take(STATE_BYTES))).ok()?;
-    (state.version == STATE_VERSION).then_some(state.source)
+/// State that is missing or torn means starting over, which is always safe.
+fn read_state(folder: &Dir, name: &OsStr) -> io::Result<Option<Source>> {
+    let (name, mut json) = (sibling(name, STATE_SUFFIX), Vec::new());
+    let read = open_plain(folder, &name, OFlags::RDONLY)
+        .and_then(|file| file.take(STATE_BYTES).read_to_end(&mut json));
+    match read.ok().and_then(|_| version_of(&json)) {
+        None => Ok(None),
+        Some(STATE_VERSION) => Ok(serde_json::from_slice(&json)
+            .ok()
+            .map(|state: State| state.source)),
+        Some(version) => {
+            let cause = format!(
+                "{} has format version {version}, so it needs a newer ebbtide or must be deleted",
+                name.display()
+            );
+            Err(io::Error::new(io::ErrorKind::InvalidData, cause))
+        }
+    }
 }
 
 fn lock_content(folder: &Dir, name: &OsStr) -> io::Result<File> {
@@ -307,13 +322,40 @@ mod tests {
     }
 
     #[test]
-    fn state_of_another_version_is_not_trusted() {
+    fn torn_state_means_starting_over() {
         let folder = tempfile::tempdir().unwrap();
-        let (target, _) = begun(folder.path(), "file");
-        let path = folder.path().join(".file.ebbtide-state");
-        let state = fs::read_to_string(&path).unwrap();
-        fs::write(&path, state.replace("\"version\":1", "\"version\":2")).unwrap();
+        let (target, source) = begun(folder.path(), "file");
+        fs::write(
+            folder.path().join(".file.ebbtide-state"),
+            r#"{"version":1,"or"#,
+        )
+        .unwrap();
         assert_eq!(target.progress(), None);
+        Partial::open(&target, Some(&source), 0).unwrap().unwrap();
+        assert_eq!(target.progress(), Some((source, 0)));
+    }
+
+    /// A download's state names its URL, so no test's server could match a stored one.
+    #[test]
+    fn a_download_that_the_first_release_began_is_recognised() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Dir::open_ambient_dir(folder.path(), cap_std::ambient_authority()).unwrap();
+        let state = r#"{"version":1,"origin":"2acf893695e3e584e62a831a7065317a","validator":"\"one\"","size":70000}"#;
+        let url: crate::client::Url = "Example.com:443/a b?c".parse().unwrap();
+        let long = "n".repeat(limits::NAME_BYTES);
+        for (name, stem) in [
+            ("file", "file"),
+            (&long, "3bb555e4ed3e8c6e1818a52c8917ddaa"),
+        ] {
+            root.write(format!(".{stem}.ebbtide-part"), "abcd").unwrap();
+            root.write(format!(".{stem}.ebbtide-state"), state).unwrap();
+            let target = Target {
+                root: root.try_clone().unwrap().into(),
+                path: name.into(),
+            };
+            let source = Source::new(&url.to_string(), "\"one\"", 70_000);
+            assert_eq!(target.progress(), Some((source, 4)));
+        }
     }
 
     #[test]

@@ -33,6 +33,19 @@ pub(super) fn evaluate(headers: &HeaderMap, current: Option<&Version>) -> Verdic
         .or_else(|| newer_than(&header::IF_UNMODIFIED_SINCE).map(|newer| !newer));
     let known = names_current(&header::IF_NONE_MATCH, "W/")
         .or_else(|| newer_than(&header::IF_MODIFIED_SINCE).map(|newer| !newer));
+    conclude(expected, known)
+}
+
+/// The same for a folder. It has no validators, so only `*` names it and dates are ignored.
+pub(super) fn evaluate_folder(headers: &HeaderMap, exists: bool) -> Verdict {
+    let names_it = |name: HeaderName| {
+        (headers.contains_key(&name))
+            .then(|| exists && members(headers, &name).any(|listed| listed == "*"))
+    };
+    conclude(names_it(header::IF_MATCH), names_it(header::IF_NONE_MATCH))
+}
+
+fn conclude(expected: Option<bool>, known: Option<bool>) -> Verdict {
     match (expected, known) {
         (Some(false), _) => Verdict::Failed,
         (_, Some(true)) => Verdict::Known,

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
 
 use http::request::Parts;
 use http::{Method, StatusCode, header};
@@ -25,7 +26,8 @@ enum Found {
         version: Version,
         media_type: String,
     },
-    Ready(Response),
+    Listing(Response),
+    Redirect(Response),
 }
 
 pub(super) async fn respond(
@@ -41,7 +43,8 @@ pub(super) async fn respond(
             version,
             media_type,
         } => send(site, head, file, version, &media_type).await?,
-        Found::Ready(response) => response,
+        Found::Listing(listing) => send_listing(head, listing)?,
+        Found::Redirect(response) => response,
     };
     if is_folder {
         set(&mut response, header::VARY, "accept");
@@ -66,7 +69,7 @@ fn find(site: &Site, place: &Place, format: Format) -> Result<Found, Refusal> {
     if !place.is_folder {
         return match open(&place.path) {
             Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
-                Ok(Found::Ready(redirect_to_folder(&place.path)))
+                Ok(Found::Redirect(redirect_to_folder(&place.path)))
             }
             found => Ok(found?),
         };
@@ -77,7 +80,7 @@ fn find(site: &Site, place: &Place, format: Format) -> Result<Found, Refusal> {
         return Ok(index);
     }
     let contents = folder::list(&place.root, &place.path, &site.secrets.hidden())?;
-    Ok(Found::Ready(site.listings.render(
+    Ok(Found::Listing(site.listings.render(
         &place.path,
         contents.entries,
         format,
@@ -105,6 +108,31 @@ fn media_type(path: &Path) -> String {
     }
 }
 
+fn send_listing(head: &Parts, listing: Response) -> Result<Response, Refusal> {
+    match conditions::evaluate_folder(&head.headers, true) {
+        Verdict::Proceed => Ok(listing),
+        Verdict::Known => {
+            let mut response = empty(StatusCode::NOT_MODIFIED);
+            set(&mut response, header::CACHE_CONTROL, "no-cache");
+            Ok(response)
+        }
+        Verdict::Failed => Err(Refusal::CHANGED),
+    }
+}
+
+/// It must not lie in the future (RFC 9110, section 8.8.2.1).
+fn last_modified(version: &Version) -> String {
+    let now = SystemTime::now();
+    match version
+        .modified
+        .to_system_time()
+        .is_some_and(|time| time > now)
+    {
+        true => httpdate::fmt_http_date(now),
+        false => version.modified.to_http_date(),
+    }
+}
+
 async fn send(
     site: &Site,
     head: &Parts,
@@ -120,12 +148,7 @@ async fn send(
             *response.status_mut() = StatusCode::NOT_MODIFIED;
             return Ok(response);
         }
-        Verdict::Failed => {
-            return Err(Refusal::new(
-                StatusCode::PRECONDITION_FAILED,
-                "the file has changed",
-            ));
-        }
+        Verdict::Failed => return Err(Refusal::CHANGED),
     }
     let size = version.size;
     let range = match conditions::select(&head.headers, &version) {
@@ -169,7 +192,7 @@ async fn send(
     set(
         &mut response,
         header::LAST_MODIFIED,
-        version.modified.to_http_date(),
+        last_modified(&version),
     );
     set(&mut response, protocol::MODIFIED, version.modified);
     *response.body_mut() = protocol::boxed(FileBody::new(file, version, range));

@@ -142,6 +142,9 @@ impl Site {
                         .append(header::WWW_AUTHENTICATE, challenge);
                 }
             }
+            StatusCode::UNSUPPORTED_MEDIA_TYPE => {
+                set(&mut response, header::ACCEPT_ENCODING, "identity")
+            }
             StatusCode::METHOD_NOT_ALLOWED => {
                 let allowed = if self.uploads.is_some() {
                     "GET, HEAD, PUT"
@@ -221,6 +224,8 @@ pub(super) struct Refusal {
 
 impl Refusal {
     pub(super) const NOT_FOUND: Self = Self::new(StatusCode::NOT_FOUND, "no such file or folder");
+    pub(super) const CHANGED: Self =
+        Self::new(StatusCode::PRECONDITION_FAILED, "the file has changed");
 
     pub(super) const fn new(status: StatusCode, reason: &'static str) -> Self {
         Self { status, reason }

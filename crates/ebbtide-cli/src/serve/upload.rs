@@ -66,7 +66,7 @@ impl Uploads {
                 let reason = "a path that ends in / makes a folder, and takes no content";
                 return Err(Refusal::new(StatusCode::BAD_REQUEST, reason));
             }
-            return blocking(move || make_folder(&place, plan.modified)).await;
+            return blocking(move || make_folder(&place, &plan)).await;
         }
         let (owner, checked) = (site.clone(), plan.clone());
         blocking(move || checked.prepare(&owner)).await?;
@@ -135,6 +135,15 @@ struct Plan {
 
 impl Plan {
     fn new(place: Place, headers: &HeaderMap) -> Result<Self, Refusal> {
+        // Either would be stored as if it were the file.
+        if protocol::is_coded(headers, &header::CONTENT_ENCODING) {
+            let reason = "an upload takes no Content-Encoding";
+            return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, reason));
+        }
+        if protocol::is_coded(headers, &header::TRANSFER_ENCODING) {
+            let reason = "an upload takes no transfer coding but chunked";
+            return Err(Refusal::new(StatusCode::NOT_IMPLEMENTED, reason));
+        }
         let (offset, size) = match ContentRange::from_headers(headers) {
             Some(range) if range.end == range.size && headers.contains_key(protocol::UPLOAD) => {
                 (range.start, Some(range.size))
@@ -167,7 +176,10 @@ impl Plan {
 
     /// Makes the folders above the file, and refuses early what could not be committed.
     fn prepare(&self, site: &Site) -> Result<(), Refusal> {
-        if let Some(parent) = self.target.path.parent() {
+        if let Some(parent) = self.target.path.parent()
+            && self.target.open_folder().is_err()
+        {
+            permit(conditions::evaluate(&self.headers, None))?;
             self.target.root.create_dir_all(parent).map_err(obstacle)?;
         }
         self.check(site).map(drop)
@@ -185,14 +197,8 @@ impl Plan {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error.into()),
         };
-        match conditions::evaluate(&self.headers, existing.as_ref()) {
-            Verdict::Proceed => Ok(existing.is_some()),
-            Verdict::Known => Err(EXISTS),
-            Verdict::Failed => Err(Refusal::new(
-                StatusCode::PRECONDITION_FAILED,
-                "the file has changed",
-            )),
-        }
+        permit(conditions::evaluate(&self.headers, existing.as_ref()))?;
+        Ok(existing.is_some())
     }
 
     /// Waits for a displaced upload to let go of the partial file.
@@ -204,6 +210,10 @@ impl Plan {
                 .await
             {
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    let reason = "a newer version of this server has begun to receive that file";
+                    return Err(Refusal::new(StatusCode::CONFLICT, reason));
+                }
                 opened => {
                     let reason = "the server does not hold the start of that upload";
                     return opened?.ok_or(Refusal::new(StatusCode::RANGE_NOT_SATISFIABLE, reason));
@@ -279,10 +289,11 @@ async fn next_frame(body: &mut Body) -> Result<Option<http_body::Frame<bytes::By
     frame.transpose().map_err(|_| BROKEN_OFF)
 }
 
-fn make_folder(place: &Place, modified: Option<Timestamp>) -> Result<Response, Refusal> {
+fn make_folder(place: &Place, plan: &Plan) -> Result<Response, Refusal> {
     let existed = place.root.is_dir(folder::or_dot(&place.path));
+    permit(conditions::evaluate_folder(&plan.headers, existed))?;
     place.root.create_dir_all(&place.path).map_err(obstacle)?;
-    if let Some(time) = modified {
+    if let Some(time) = plan.modified {
         folder::set_modified(&place.root, &place.path, time)?;
     }
     Ok(empty(if existed {
@@ -290,6 +301,14 @@ fn make_folder(place: &Place, modified: Option<Timestamp>) -> Result<Response, R
     } else {
         StatusCode::CREATED
     }))
+}
+
+fn permit(verdict: Verdict) -> Result<(), Refusal> {
+    match verdict {
+        Verdict::Proceed => Ok(()),
+        Verdict::Known => Err(EXISTS),
+        Verdict::Failed => Err(Refusal::CHANGED),
+    }
 }
 
 fn obstacle(error: io::Error) -> Refusal {

@@ -388,3 +388,89 @@ fn the_page_of_a_folder_is_saved_only_under_a_name_that_the_user_gave() {
     home.ok(&format!("{line} -o page"));
     assert_has(&home.text("page"), "Index of /sub/");
 }
+
+#[test]
+fn a_part_that_comes_with_200_is_not_taken_for_the_whole() {
+    let (home, content) = (Home::new(), random(1, 100_000));
+    let (served, mut is_first) = (content.clone(), true);
+    let mock = Mock::new(&home, move |request| {
+        let mut whole = response(200, &["ETag: \"one\""], &served);
+        if request.field("range").is_some() {
+            return response(
+                200,
+                &["Content-Range: bytes 90000-99999/100000"],
+                &served[90_000..],
+            );
+        }
+        if std::mem::take(&mut is_first) {
+            whole.truncate(whole.len() - 10_000);
+        }
+        whole
+    });
+    home.ok(&format!("get {}", mock.at("/file")));
+    assert!(home.read("file") == content);
+    assert_eq!(mock.requests()[1].field("range"), Some("bytes=90000-"));
+}
+
+#[test]
+fn coded_content_is_not_asked_for_and_never_saved_in_silence() {
+    let home = Home::new();
+    let mock = Mock::new(&home, |request| {
+        match request.target() {
+        "/content" => response(200, &["Content-Encoding: gzip"], "coded"),
+        _ => "HTTP/1.1 200 X\r\nConnection: close\r\nTransfer-Encoding: gzip, chunked\r\n\r\n1\r\nx\r\n0\r\n\r\n".into(),
+    }
+    });
+    let outcome = home.run(&format!("get {} --json", mock.at("/content")));
+    outcome.ok();
+    assert_has(&outcome.stderr, "has a Content-Encoding");
+    assert_eq!(
+        mock.requests()[0].field("accept-encoding"),
+        Some("identity")
+    );
+    assert_has(
+        &home.fails("protocol", &format!("get {}", mock.at("/transfer"))),
+        "transfer coding",
+    );
+    assert_eq!(home.size("transfer"), 0);
+}
+
+#[test]
+fn the_report_has_the_files_that_never_started() {
+    let (home, _) = home_with_file(SIZE);
+    let names = Vec::from_iter((0..20).map(|index| format!("/file{index}")));
+    for name in &names {
+        fs::hard_link(home.path("www/file"), home.path(format!("www{name}"))).unwrap();
+    }
+    let server = home.serve("");
+    let relay = Relay::to(&server);
+    let urls = names.iter().map(|name| format!("{}{name} ", relay.address));
+    let line = format!(
+        "get {} --pin {} --json",
+        String::from_iter(urls),
+        server.pin
+    );
+    let all_fail = |get: Process, kind: &str| {
+        let outcome = get.wait();
+        let report = outcome.json();
+        let files = report["files"].as_array().unwrap();
+        assert_eq!(
+            (report["error"]["kind"].as_str(), files.len()),
+            (Some(kind), names.len())
+        );
+        assert!(
+            files
+                .iter()
+                .all(|file| file["status"] == "failed" && file["error"]["kind"] == kind)
+        );
+    };
+    all_fail(home.spawn(&mut home.cramped(&line)), "disk_full");
+    if cfg!(target_os = "linux") {
+        all_fail(home.start(&format!("{line} -o /dev/full")), "disk_full");
+    }
+    relay.cut_after(MIB);
+    let get = home.start(&line);
+    relay.await_cut();
+    get.signal(Signal::INT);
+    all_fail(get, "interrupted");
+}

@@ -182,3 +182,28 @@ fn a_signal_lets_the_requests_under_way_finish() {
         server.process.wait().ok();
     }
 }
+
+#[test]
+fn a_listing_heeds_conditions_and_no_file_is_dated_in_the_future() {
+    let home = home_with_digits();
+    let tomorrow = std::time::SystemTime::now() + Duration::from_secs(24 * 3600);
+    let file = File::open(home.path("www/digits.txt")).unwrap();
+    file.set_modified(tomorrow).unwrap();
+    let server = home.serve("");
+    let client = Client::new(&home, &server);
+    for (condition, status) in [
+        ("If-Match: \"other\"", 412),
+        ("If-Match: *", 200),
+        ("If-None-Match: \"other\"", 200),
+        ("If-None-Match: *", 304),
+    ] {
+        assert_eq!(
+            client.get("/", &[condition]).status(),
+            status,
+            "{condition}"
+        );
+    }
+    let response = client.get("/digits.txt", &[]);
+    let date = |name| httpdate::parse_http_date(response.field(name).unwrap()).unwrap();
+    assert!(date("last-modified") <= date("date"));
+}

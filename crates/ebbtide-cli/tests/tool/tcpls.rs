@@ -160,7 +160,7 @@ fn a_proxy_that_ends_tls_gets_http2_unless_tcpls_was_named() {
     let server = home.serve("");
     let get = format!(
         "get {}/file --pin {}",
-        terminating(&home, IDENTITY, server.address),
+        terminating(&home, IDENTITY, "h2", server.address),
         server.pin
     );
     assert_has(

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
+use crate::support::proxy::terminating;
 use crate::support::relay::Relay;
 use crate::support::wire::Client;
 use crate::support::{Home, MIB, Process, assert_has, random, wait_for};
@@ -186,4 +187,99 @@ fn a_plain_put_is_whole_or_nothing() {
         )
         .unwrap();
     assert_eq!(home.text("www/file"), "three");
+}
+
+#[test]
+fn an_upload_resumes_where_trailers_do_not_get_through() {
+    let (home, content) = home_with_file(MIB);
+    home.ok("token token");
+    let cramped = home.server(&mut home.cramped("serve www --upload --token-file token"));
+    home.fails("disk_full", &put(cramped.at("/file")));
+    let (held, server) = (home.size(PARTIAL), home.serve_uploads());
+    let proxy = terminating(
+        &home,
+        "home/data/ebbtide/identity.pem",
+        "http/1.1",
+        server.address,
+    );
+    let report = home.ok(&put(format!("{proxy}/file --pin {}", server.pin)));
+    assert_eq!(report["files"][0]["status"], "resumed");
+    assert_eq!(report["bytes"], MIB - held + 1);
+    assert!(home.read("www/file") == content);
+}
+
+#[test]
+fn a_refused_put_leaves_nothing() {
+    let home = Home::new();
+    let server = home.serve_uploads();
+    let client = Client::new(&home, &server).with_token(&home, "token");
+    let coded = client.put("/file", &["Content-Encoding: gzip"], b"");
+    assert_eq!(
+        (coded.status(), coded.field("accept-encoding")),
+        (415, Some("identity"))
+    );
+    let coded = client.send(
+        "PUT /file",
+        &["Transfer-Encoding: gzip, chunked"],
+        b"0\r\n\r\n",
+    );
+    assert_eq!(coded.unwrap().status(), 501);
+    for (target, condition) in [
+        ("/new/file", "If-Match: *"),
+        ("/new/", "If-Match: *"),
+        ("/", "If-None-Match: *"),
+    ] {
+        assert_eq!(client.put(target, &[condition], b"").status(), 412);
+    }
+    assert!(home.names("www").is_empty());
+}
+
+/// With no length, only HTTP/2's own end of the stream says that the content is whole.
+#[tokio::test]
+async fn a_put_that_http2_cancels_is_not_stored() {
+    let home = Home::new();
+    let server = home.serve_uploads();
+    let mut tls = Client::new(&home, &server).config();
+    tls.alpn_protocols = vec!["h2".into()];
+    let stream = tokio::net::TcpStream::connect(server.address)
+        .await
+        .unwrap();
+    let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(tls));
+    let stream = connector.connect("localhost".try_into().unwrap(), stream);
+    let (mut client, connection) = h2::client::handshake(stream.await.unwrap()).await.unwrap();
+    tokio::spawn(connection);
+    let await_partial = async |size| {
+        let reached = async {
+            while home.size(PARTIAL) != size {
+                tokio::time::sleep(std::time::Duration::from_millis(4)).await;
+            }
+        };
+        let deadline = std::time::Duration::from_secs(180);
+        tokio::time::timeout(deadline, reached).await.unwrap();
+    };
+    for reason in [h2::Reason::CANCEL, h2::Reason::NO_ERROR] {
+        let request = http::Request::put("https://localhost/file").header(
+            "authorization",
+            format!("Bearer {}", home.text("token").trim()),
+        );
+        client = client.ready().await.unwrap();
+        let (_response, mut body) = client
+            .send_request(request.body(()).unwrap(), false)
+            .unwrap();
+        body.send_data("half".into(), false).unwrap();
+        await_partial(4).await;
+        body.send_reset(reason);
+        await_partial(0).await;
+        assert!(home.names("www").is_empty());
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_file_that_hides_its_size_does_not_arrive_empty() {
+    let home = Home::new();
+    let server = home.serve_uploads();
+    let line = format!("put /proc/version {} --token-file token", server.at("/"));
+    assert_has(&home.fails("io", &line), "content but no size");
+    assert!(home.names("www").is_empty());
 }

@@ -76,8 +76,8 @@ impl Proxy {
     }
 }
 
-/// Ends TLS with the identity in `pem`, speaks it again to the server, and knows only HTTP/2.
-pub(crate) fn terminating(home: &Home, pem: &str, server: SocketAddr) -> SocketAddr {
+/// Ends TLS with the identity in `pem`, speaks it again to the server, and knows only `alpn`.
+pub(crate) fn terminating(home: &Home, pem: &str, alpn: &str, server: SocketAddr) -> SocketAddr {
     let certificate = CertificateDer::from_pem_file(home.path(pem)).unwrap();
     let key = PrivateKeyDer::from_pem_file(home.path(pem)).unwrap();
     let mut roots = rustls::RootCertStore::empty();
@@ -96,7 +96,7 @@ pub(crate) fn terminating(home: &Home, pem: &str, server: SocketAddr) -> SocketA
         .unwrap()
         .with_root_certificates(roots)
         .with_no_client_auth();
-    (front.alpn_protocols, back.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
+    (front.alpn_protocols, back.alpn_protocols) = (vec![alpn.into()], vec![alpn.into()]);
     let (front, back) = (
         TlsAcceptor::from(Arc::new(front)),
         TlsConnector::from(Arc::new(back)),

@@ -91,6 +91,11 @@ impl Client {
         Self { address, ..self }
     }
 
+    /// The TLS settings, for a connection of the caller's own.
+    pub(crate) fn config(&self) -> ClientConfig {
+        ClientConfig::clone(&self.config)
+    }
+
     pub(crate) fn with_token(self, home: &Home, file: &str) -> Self {
         Self {
             fields: format!("Authorization: Bearer {}\r\n", home.text(file).trim()),
@@ -163,10 +168,9 @@ impl Mock {
                 vec![CertificateDer::from_pem_slice(&pem).unwrap()],
                 PrivateKeyDer::from_pem_slice(&pem).unwrap(),
             );
-        let (config, listener) = (
-            Arc::new(config.unwrap()),
-            TcpListener::bind("127.0.0.1:0").unwrap(),
-        );
+        let mut config = config.unwrap();
+        config.cert_compressors.clear();
+        let (config, listener) = (Arc::new(config), TcpListener::bind("127.0.0.1:0").unwrap());
         let mock = Self {
             address: listener.local_addr().unwrap(),
             requests: Arc::default(),
