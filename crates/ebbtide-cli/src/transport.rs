@@ -27,7 +27,7 @@ pub(crate) fn config(args: &CommonArgs) -> Result<TransportConfig> {
     #[cfg(feature = "plugins")]
     crate::plugin::install(&args.plugin, &mut config)?;
     #[cfg(feature = "plugins")]
-    crate::trust::install(&args.exchange, &mut config)?;
+    crate::trust::install(args, &mut config)?;
     if let Some(folder) = args.qlog.clone().or_else(|| path_from_env("QLOGDIR")) {
         fs::create_dir_all(&folder).map_err(|error| Error::file("create", &folder, &error))?;
         config.qlog(move |side, id| {

@@ -62,11 +62,13 @@ async fn put(batch: &Batch, args: &PutArgs) -> Result<()> {
         )));
     };
     let key = args.common.key.as_ref().or(args.common.cert.as_ref());
-    let secrets = key.into_iter().chain(&args.common.token_file);
+    let secrets = key.into_iter().chain(&args.common.token_file).cloned();
+    #[cfg(feature = "plugins")]
+    let secrets = secrets.chain(crate::trust::token_files());
     let put = Put {
         batch,
         root,
-        secrets: secrets.filter_map(|path| files::id_at(path)).collect(),
+        secrets: secrets.filter_map(|path| files::id_at(&path)).collect(),
         folder_times: RefCell::default(),
     };
     batch

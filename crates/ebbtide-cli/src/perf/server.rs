@@ -57,6 +57,8 @@ async fn converse(connection: Connection, credentials: &Credentials) -> Result<(
             connection.close(UNAUTHORIZED, b"this server needs a valid token");
             return Err("gave no valid token".into());
         }
+        #[cfg(feature = "plugins")]
+        crate::trust::admit(&connection);
     }
     loop {
         // A stream that fails, as one does when its client has measured enough, concerns no other.

@@ -47,6 +47,13 @@ impl FromStr for Spec {
 }
 
 impl Spec {
+    /// Unless it names a plugin that is built in.
+    pub(crate) fn file(&self) -> Option<std::path::PathBuf> {
+        shipped::get(&self.source)
+            .is_none()
+            .then(|| self.source.clone().into())
+    }
+
     fn load(&self) -> Result<Plugin> {
         let Self { source, settings } = self;
         let wrong = |what: String| {

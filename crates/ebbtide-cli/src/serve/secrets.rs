@@ -21,7 +21,7 @@ use crate::transport::path_from_env;
 pub(super) struct Secrets {
     /// Never read, listed or written.
     private: Vec<PathBuf>,
-    /// Never written, since they decide who the server is and whom it admits.
+    /// Never written, since they decide who the server is, whom it admits and what it runs.
     public: Vec<PathBuf>,
     /// What has been under a private path, kept open so that no other file can get its inode.
     seen: Mutex<HashMap<FileId, File>>,
@@ -41,6 +41,12 @@ impl Secrets {
                 true => private.push(Some(path.clone())),
                 false => public.push(path.clone()),
             }
+        }
+        #[cfg(feature = "plugins")]
+        {
+            private.extend(crate::trust::token_files().map(Some));
+            public.extend(common.exchange.plugin_policy.clone());
+            public.extend(common.plugin.iter().filter_map(crate::plugin::Spec::file));
         }
         let secrets = Self {
             private: private.into_iter().flatten().collect(),

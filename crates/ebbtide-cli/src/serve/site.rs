@@ -93,6 +93,10 @@ impl Site {
                 "this server needs a valid token",
             ));
         }
+        #[cfg(feature = "plugins")]
+        if let Some(peer) = head.extensions.get::<ebbtide_h3::Peer>() {
+            crate::trust::admit(peer.connection());
+        }
         if let Some(response) = self.tunnels.answer(head, &self.credentials).await {
             return Ok(response);
         }

@@ -40,7 +40,10 @@ pub(crate) struct ServiceArgs {
     /// Where to listen; port 0 picks one; repeatable [default: 127.0.0.1:4433]
     #[arg(long, value_name = "ADDR:PORT", value_parser = parse_listen)]
     pub(super) listen: Vec<SocketAddr>,
-    /// Listen beyond loopback
+    /// Tokens, one per line, of which every request needs one; a policy names a client's
+    #[arg(long, value_name = "FILE")]
+    pub(super) token_file: Option<PathBuf>,
+    /// Listen beyond loopback although nobody needs a token
     #[arg(long)]
     pub(super) public: bool,
 }
@@ -133,5 +136,5 @@ pub(crate) struct ExchangeArgs {
     pub(super) offer_plugin: Vec<Name>,
     /// Which validators must vouch for a published plugin; without it, none is taken from a peer
     #[arg(long, value_name = "FILE")]
-    pub(super) plugin_policy: Option<PathBuf>,
+    pub(crate) plugin_policy: Option<PathBuf>,
 }

@@ -18,7 +18,7 @@ mod storage;
 mod validator;
 
 pub(crate) use self::args::{Command, ExchangeArgs};
-pub(crate) use self::peer::{install, settle};
+pub(crate) use self::peer::{admit, install, settle, token_files};
 use crate::block_on;
 use crate::error::Result;
 

@@ -1,18 +1,19 @@
 //! `--offer-plugin` and `--plugin-policy`: this process's part in the exchange.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use ebbtide::TransportConfig;
+use ebbtide::{Connection, TransportConfig};
 use ebbtide_plugin::exchange::{Builder, Event, Exchange, ExchangeError};
 use ebbtide_plugin::trust::{Cause, Name, Verifier};
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use super::args::ExchangeArgs;
 use super::remote::{Remote, Troubles};
 use super::{fetch, limits, policy};
+use crate::args::CommonArgs;
 use crate::error::{Error, Result};
 use crate::files::blocking;
 use crate::signals::Stop;
@@ -31,19 +32,19 @@ struct Peer {
 }
 
 /// Gives the exchange to each QUIC connection, beside the plugins that `config` has already.
-pub(crate) fn install(args: &ExchangeArgs, config: &mut TransportConfig) -> Result<()> {
-    let Some(path) = &args.plugin_policy else {
+pub(crate) fn install(args: &CommonArgs, config: &mut TransportConfig) -> Result<()> {
+    let Some(path) = &args.exchange.plugin_policy else {
         return Ok(());
     };
     let peer = match PEER.get() {
         Some(peer) => peer,
         None => {
             let verifier = policy::strict_verifier(path)?;
-            let exchange = load(&verifier, &args.offer_plugin, config)?;
+            let exchange = load(&verifier, args, config)?;
             let peer = PEER.get_or_init(|| Peer {
                 verifier,
                 exchange,
-                offers: args.offer_plugin.clone(),
+                offers: args.exchange.offer_plugin.clone(),
                 refreshing: Default::default(),
                 troubles: Troubles::default(),
             });
@@ -55,11 +56,28 @@ pub(crate) fn install(args: &ExchangeArgs, config: &mut TransportConfig) -> Resu
     added.map_err(|error| Error::usage(format!("cannot exchange plugins: {error}; check --plugin")))
 }
 
+/// Lets a client that has shown its token send and receive plugins.
+pub(crate) fn admit(connection: &Connection) {
+    if PEER.get().is_some() {
+        // It fails where there is no exchange to begin, as over TCP.
+        let _ = connection.call_extension(Exchange::ADMIT, &[]);
+    }
+}
+
+/// The files of the tokens that this process shows to the policy's services.
+pub(crate) fn token_files() -> impl Iterator<Item = PathBuf> {
+    let policy = PEER.get().map(|peer| peer.verifier.policy());
+    let services = policy.into_iter().flat_map(policy::services);
+    services.filter_map(|service| service.token_file.clone())
+}
+
 /// Loads the cache, and fetches any offer that it lacks. Nothing else waits for a service.
-fn load(verifier: &Verifier, offers: &[Name], beside: &TransportConfig) -> Result<Exchange> {
-    let mut fetched = HashSet::new();
+fn load(verifier: &Verifier, args: &CommonArgs, beside: &TransportConfig) -> Result<Exchange> {
+    let (offers, mut fetched) = (&args.exchange.offer_plugin, HashSet::new());
     loop {
-        let builder = Exchange::builder(verifier.clone(), plugin::host()?).beside(beside.clone());
+        let builder = Exchange::builder(verifier.clone(), plugin::host()?)
+            .beside(beside.clone())
+            .guarded(args.token_file.is_some());
         let builder = offers.iter().cloned().fold(builder, Builder::offer);
         let lacking = match builder.on_event(teller(offers.to_vec())).build() {
             Ok(exchange) => return Ok(exchange),

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use ebbtide_plugin::trust::{Cache, CacheError, Evidence, Refusal, TrustPolicy, Verifier};
+use ebbtide_plugin::trust::{Cache, CacheError, Evidence, Refusal, Service, TrustPolicy, Verifier};
 
 use crate::client::Url;
 use crate::error::{Error, Kind, Result};
@@ -12,19 +12,23 @@ use crate::tls::Identity;
 
 pub(super) fn load(path: &Path) -> Result<TrustPolicy> {
     let policy = text::decode(&text::read(path)?).parse::<TrustPolicy>();
-    let policy = policy.map_err(|error| mistake(path, error))?;
-    let services = policy.validators().values().chain(policy.repository());
-    for url in services.filter_map(|service| service.url.as_deref()) {
+    let mut policy = policy.map_err(|error| mistake(path, error))?;
+    policy.resolve_paths(&path.with_file_name(""));
+    for url in services(&policy).filter_map(|service| service.url.as_deref()) {
         let parsed = url.parse::<Url>();
         parsed.map_err(|cause| mistake(path, format_args!("url {url}: {cause}")))?;
     }
     Ok(policy)
 }
 
+pub(super) fn services(policy: &TrustPolicy) -> impl Iterator<Item = &Service> {
+    policy.validators().values().chain(policy.repository())
+}
+
 pub(super) fn verifier(path: &Path) -> Result<Verifier> {
     let policy = load(path)?;
     let folder = match policy.cache() {
-        Some(folder) => path.with_file_name("").join(folder),
+        Some(folder) => folder.to_owned(),
         None => default_cache()
             .ok_or_else(|| mistake(path, "this user has no home folder, so it must set `cache`"))?,
     };

@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::{Arc, PoisonError};
 
 use ebbtide::{ClientConfig, Endpoint, TransportConfig};
 use ebbtide_h3::ClientConnection;
 use ebbtide_plugin::trust::{Attestation, Digest, Document, Name, PublicKey, Service, TrustPolicy};
 use futures_util::future::select_ok;
-use http::{Method, Request, StatusCode};
+use http::{Method, Request, StatusCode, header};
 use tokio::net::lookup_host;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -21,6 +22,7 @@ use crate::client::Url;
 use crate::client::fault::Fault;
 use crate::error::{Error, Kind, Result};
 use crate::files::blocking;
+use crate::token::Token;
 use crate::{console, protocol, tls, transport};
 
 /// Only the holder of `key` can answer, since TLS is pinned to it.
@@ -29,6 +31,8 @@ pub(super) struct Remote {
     pub(super) title: String,
     pub(super) key: PublicKey,
     url: Url,
+    /// Read for each request, so that a peer that runs for months follows a change.
+    token_file: Option<PathBuf>,
     connection: Mutex<Option<ClientConnection>>,
 }
 
@@ -48,6 +52,7 @@ impl Remote {
             title,
             key: service.key,
             url: service.url.as_ref()?.parse().ok()?,
+            token_file: service.token_file.clone(),
             connection: Mutex::default(),
         })
     }
@@ -108,7 +113,11 @@ impl Remote {
             Error::new(kind, message)
         };
         let exchange = async {
-            let request = Request::builder()
+            let mut request = Request::builder();
+            if let Some(path) = &self.token_file {
+                request = request.header(header::AUTHORIZATION, Token::load(path)?.authorization());
+            }
+            let request = request
                 .method(method)
                 .uri(format!("{}v1/{path}", self.url.as_folder()))
                 .body(protocol::full(body))
@@ -134,6 +143,7 @@ impl Remote {
                     .map_err(unreadable);
             }
             StatusCode::NOT_FOUND => (Kind::NotFound, "check the name and the policy"),
+            StatusCode::UNAUTHORIZED => (Kind::Unauthorized, "give it a token_file in the policy"),
             StatusCode::FORBIDDEN => (Kind::Unauthorized, "check the name and the key"),
             StatusCode::SERVICE_UNAVAILABLE => (Kind::Busy, "try again shortly"),
             _ if status.is_server_error() => (Kind::Io, "check its log"),

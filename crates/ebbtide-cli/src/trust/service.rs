@@ -20,12 +20,12 @@ use super::args::ServiceArgs;
 use super::storage::Files;
 use super::{keys, limits};
 use crate::args::{CommonArgs, ServerArgs};
-use crate::console;
 use crate::error::{Error, Kind, Result};
 use crate::files::{self, Replace, blocking};
 use crate::protocol::{self, Body};
-use crate::serve::host::Host;
+use crate::serve::host::{Credentials, Host};
 use crate::signals::Stop;
+use crate::{console, token};
 
 /// A service's answers. They run on a disk thread.
 pub(super) trait Routes: Send + Sync + 'static {
@@ -74,9 +74,10 @@ pub(super) fn prepare(args: &ServiceArgs) -> Result<SigningKey> {
     let mut addresses = args.listen.iter();
     if let Some(exposed) = addresses.find(|address| !address.ip().to_canonical().is_loopback())
         && !args.public
+        && args.token_file.is_none()
     {
         return Err(Error::usage(format!(
-            "listening on {exposed} would let anyone in; add --public if that is what you want"
+            "listening on {exposed} would let anyone in; add --token-file, or --public if that is what you want"
         )));
     }
     fs::create_dir_all(&args.dir).map_err(|error| Error::file("create", &args.dir, &error))?;
@@ -99,7 +100,7 @@ pub(super) async fn serve(
     work: impl Future<Output = Result<()>>,
 ) -> Result<()> {
     let (path, certificate) = (
-        args.dir.join("cert.pem"),
+        args.dir.join("service-certificate.pem"),
         keys::certificate(&key_path(args))?,
     );
     files::write_whole(&path, certificate.as_bytes(), 0o644, Replace::Allowed)
@@ -112,6 +113,7 @@ pub(super) async fn serve(
     let common = CommonArgs {
         cert: Some(path),
         key: Some(key_path(args)),
+        token_file: args.token_file.clone(),
         ..CommonArgs::default()
     };
     let mut stop = Stop::listen()?;
@@ -137,6 +139,7 @@ pub(super) async fn serve(
 
     let service = Service {
         routes,
+        credentials: host.credentials.clone(),
         uploads: Arc::new(Semaphore::new(limits::CONCURRENT_UPLOADS)),
         unread: Arc::new(Semaphore::new(limits::UNREAD_KIB)),
     };
@@ -154,6 +157,7 @@ pub(super) async fn serve(
 #[derive(Clone)]
 struct Service {
     routes: Arc<dyn Routes>,
+    credentials: Arc<Credentials>,
     uploads: Arc<Semaphore>,
     unread: Arc<Semaphore>,
 }
@@ -173,6 +177,14 @@ impl AsRef<[u8]> for Unread {
 impl Service {
     async fn answer(self, request: Request<ebbtide_h3::Body>) -> Result<Bytes, Rejection> {
         let (head, body) = request.into_parts();
+        let given = protocol::field(&head.headers, &header::AUTHORIZATION);
+        if !self
+            .credentials
+            .admits(given.and_then(token::from_authorization).as_deref())
+        {
+            let cause = "it needs a valid token";
+            return Err(Rejection(StatusCode::UNAUTHORIZED, cause.into()));
+        }
         let (_turn, body) = match head.method {
             Method::GET | Method::HEAD => (None, None),
             Method::POST => {
@@ -225,6 +237,10 @@ impl tower_service::Service<Request<ebbtide_h3::Body>> for Service {
             let headers = response.headers_mut();
             headers.insert(header::CONTENT_TYPE, protocol::value(media_type));
             headers.insert(header::X_CONTENT_TYPE_OPTIONS, protocol::value("nosniff"));
+            if status == StatusCode::UNAUTHORIZED {
+                let challenge = protocol::value(r#"Bearer realm="ebbtide""#);
+                headers.insert(header::WWW_AUTHENTICATE, challenge);
+            }
             Ok(response)
         })
     }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
-use ebbtide_plugin::trust::{Digest, Document};
+use ebbtide_plugin::trust::{Digest, Document, FormatError};
 
 use crate::console;
 use crate::error::{Error, Kind, Result};
@@ -51,11 +51,15 @@ impl<T: Document> Journal<T> {
             if !line.ends_with(b"\n") {
                 break;
             }
-            let document = T::from_json(&line).map_err(|error| error.to_string());
+            let document = T::from_json(&line);
+            let remedy = match document {
+                Err(FormatError::Version(_)) => "upgrade ebbtide",
+                _ => "check the folder and the keys, or restore it from a copy",
+            };
+            let document = document.map_err(|error| error.to_string());
             document.and_then(&mut replay).map_err(|cause| {
                 let message = format!(
-                    "cannot use line {number} of {}: {cause}; check the folder and the keys, or \
-                     restore it from a copy",
+                    "cannot use line {number} of {}: {cause}; {remedy}",
                     path.display()
                 );
                 Error::new(Kind::Trust, message)

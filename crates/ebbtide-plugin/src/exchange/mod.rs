@@ -89,6 +89,7 @@ struct Settings {
     limits: Policy,
     offers: Vec<Name>,
     beside: TransportConfig,
+    guarded: bool,
     on_event: Box<dyn Fn(Event) + Send + Sync>,
 }
 
@@ -120,12 +121,17 @@ impl Drop for Busy {
 }
 
 impl Exchange {
+    /// The operation by which a [guarded](Builder::guarded) server admits a client. Pass it to the
+    /// connection's `call_extension`, with no input. No plugin can name it, since it has a space.
+    pub const ADMIT: &str = "admit to the exchange";
+
     /// An exchange that takes what `verifier` passes, and runs it on `host`.
     pub fn builder(verifier: Verifier, host: Host) -> Builder {
         let settings = Settings {
             limits: Policy::default(),
             offers: Vec::new(),
             beside: TransportConfig::default(),
+            guarded: false,
             on_event: Box::new(drop),
         };
         Builder {
@@ -172,6 +178,16 @@ impl Builder {
     /// to that cannot run beside them.
     pub fn beside(mut self, config: TransportConfig) -> Self {
         self.settings.beside = config;
+        self
+    }
+
+    /// Whether a server sends and takes plugins only on connections that it has
+    /// [admitted](Exchange::ADMIT), as after checking their credentials. Off by default.
+    ///
+    /// The handshake comes before that, so any client still learns the names of the offers, and runs
+    /// the plugins that both ends have already.
+    pub fn guarded(mut self, enabled: bool) -> Self {
+        self.settings.guarded = enabled;
         self
     }
 

@@ -14,7 +14,7 @@ use super::sender::Sender;
 use super::shelf::Shelf;
 use super::wire::{self, Listed, PLUGINS_TO_INJECT, SUPPORTED_PLUGINS};
 use super::wire::{PLUGIN, PLUGIN_PROOF, PLUGIN_VALIDATE};
-use super::{Busy, Shared};
+use super::{Busy, Exchange, Shared};
 use crate::trust::Party;
 use crate::trust::limits::CACHED_PLUGINS;
 
@@ -26,6 +26,7 @@ struct Session {
     /// As it was when the connection began, since the handshake commits this end to it.
     shelf: Arc<Shelf>,
     side: Side,
+    admitted: bool,
     /// `None` if the peer takes no offers.
     peer_supports: Option<Vec<Listed>>,
     peer_offers: Vec<Listed>,
@@ -46,6 +47,7 @@ pub(super) fn definition(shared: Arc<Shared>) -> Definition {
     let definition = Definition::new(NAME, move || {
         Ok(Box::new(Session {
             shelf: shared.shelf(),
+            admitted: !shared.settings.guarded,
             shared: shared.clone(),
             side: Side::Client,
             peer_supports: None,
@@ -61,6 +63,7 @@ pub(super) fn definition(shared: Arc<Shared>) -> Definition {
             definition.hook(operation, Anchor::Replace)
         })
         .hook(Operation::Closed, Anchor::Post)
+        .hook(Operation::Named(Exchange::ADMIT.into()), Anchor::External)
         .unlisted()
 }
 
@@ -96,15 +99,23 @@ impl Extension for Session {
                     outgoing.on_lost(argument);
                 }
             }
+            Operation::Named(_) => self.admitted = true,
             Operation::Closed => self.end(),
             _ => {}
         }
-        self.advance(cx)?;
+        if !self.is_held() {
+            self.advance(cx)?;
+        }
         Ok(result)
     }
 }
 
 impl Session {
+    /// Until it is admitted, a client's request is kept, and nothing is asked of it or heard from it.
+    fn is_held(&self) -> bool {
+        self.side == Side::Server && !self.admitted
+    }
+
     /// A server has read the client's lists by now, and tells it no more than it needs to know.
     fn list(&self, parameter: u64) -> Option<Vec<Listed>> {
         let is_client = self.side == Side::Client;
@@ -162,9 +173,12 @@ impl Session {
     }
 
     fn on_chunk(&mut self, frame_type: u64, chunk: &Chunk<'_>) {
+        let is_held = self.is_held();
         match (frame_type, &mut self.sender, &mut self.receiver) {
             (PLUGIN_VALIDATE, Some(sender), _) => sender.on_request(chunk),
-            (PLUGIN_PROOF | PLUGIN, _, Some(receiver)) => receiver.on_chunk(frame_type, chunk),
+            (PLUGIN_PROOF | PLUGIN, _, Some(receiver)) if !is_held => {
+                receiver.on_chunk(frame_type, chunk)
+            }
             _ => {}
         }
     }
@@ -211,6 +225,9 @@ impl Session {
     }
 
     fn end(&mut self) {
+        if self.is_held() {
+            self.receiver = None;
+        }
         if let Some(receiver) = &mut self.receiver {
             receiver.abandon();
         }

@@ -90,7 +90,11 @@ impl Cache {
 
     /// Stores a plugin in place of any of its name. In a full cache, the oldest makes way.
     pub fn store(&self, package: &Package) -> Result<()> {
-        write(&self.path(PLUGINS, package.name.as_str()), package)?;
+        let path = self.path(PLUGINS, package.name.as_str());
+        if let Err(newer @ CacheError::Version(..)) = read::<Package>(&path) {
+            return Err(newer);
+        }
+        write(&path, package)?;
         prune(&self.list(PLUGINS)?, CACHED_PLUGINS);
         Ok(())
     }

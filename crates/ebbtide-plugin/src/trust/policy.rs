@@ -63,6 +63,8 @@ pub struct Service {
     pub key: PublicKey,
     /// Where it is. Without one, only proofs that peers bring speak for it.
     pub url: Option<String>,
+    /// Holds the token that it asks for, if it asks for one.
+    pub token_file: Option<PathBuf>,
 }
 
 fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<T, D::Error> {
@@ -197,7 +199,16 @@ impl TrustPolicy {
         self.0.max_plugin_bytes.unwrap_or(MAX_PLUGIN_BYTES)
     }
 
-    /// The folder for the [`Cache`](super::Cache), as the file has it.
+    /// Takes the policy's relative paths to start from `folder`, which is that of its file.
+    pub fn resolve_paths(&mut self, folder: &Path) {
+        let services = self.0.validators.values_mut().chain(&mut self.0.repository);
+        let token_files = services.filter_map(|service| service.token_file.as_mut());
+        for path in token_files.chain(&mut self.0.cache) {
+            *path = folder.join(&*path);
+        }
+    }
+
+    /// The folder for the [`Cache`](super::Cache).
     pub fn cache(&self) -> Option<&Path> {
         self.0.cache.as_deref()
     }

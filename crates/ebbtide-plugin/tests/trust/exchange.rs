@@ -49,6 +49,10 @@ impl Published {
     }
 
     fn end(&self, settings: &str, offers: &[&str]) -> End {
+        self.guarded_end(settings, offers, false)
+    }
+
+    fn guarded_end(&self, settings: &str, offers: &[&str], guarded: bool) -> End {
         let (verifier, _folder) = verifier(&format!("require = 'a'\n{settings}"), &self.validator);
         let (sender, events) = mpsc::channel();
         let mut builder = Exchange::builder(verifier.clone(), Host::new().unwrap());
@@ -62,6 +66,7 @@ impl Published {
                 .unwrap();
         }
         let exchange = builder
+            .guarded(guarded)
             .on_event(move |event| drop(sender.send(event)))
             .build()
             .unwrap();
@@ -193,4 +198,25 @@ fn a_peer_without_a_policy_is_sent_nothing() {
     assert_active(&mut sim, pair, &[]);
     assert!(server.exchange.is_idle());
     assert!(sim.end(pair, Side::Server).stats().paths[0].bytes_sent < 30_000);
+}
+
+#[test]
+fn a_guarded_server_exchanges_nothing_until_it_admits_the_client() {
+    let published = Published::new(&[("down", 90_000), ("up", 90_001)]);
+    let client = published.guarded_end("", &["up"], true);
+    let server = published.guarded_end("", &["down"], true);
+    let mut sim = sim(6, Conditions::default(), Some(&client), &server);
+    let pair = sim.connect();
+    sim.run_for(Duration::from_secs(5));
+    for side in [Side::Client, Side::Server] {
+        assert!(sim.end(pair, side).stats().paths[0].bytes_sent < 30_000);
+    }
+
+    let now = sim.now;
+    let connection = sim.end(pair, Side::Server);
+    connection
+        .call_extension(now, Exchange::ADMIT, &[])
+        .unwrap();
+    sim.run_for(Duration::from_secs(5));
+    assert_eq!([client.next_event(), server.next_event()], ["down", "up"]);
 }

@@ -208,6 +208,8 @@ impl Rounds<'_> {
                 Err(error)
                     if matches!(error.kind, Kind::Http | Kind::NotFound | Kind::Unauthorized) =>
                 {
+                    // If it is the token that is refused, this fails too and the entry waits.
+                    repository.get::<News>("news").await?;
                     self.validator.state().mark_sent(identity);
                     outcome = Err(error);
                 }
