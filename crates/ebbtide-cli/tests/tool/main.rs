@@ -14,6 +14,7 @@ mod perf;
 #[cfg(feature = "plugins")]
 mod plugins;
 mod psp;
+mod stored;
 mod support;
 mod tcpls;
 mod trees;

@@ -6,6 +6,7 @@ mod mock;
 mod rebuild;
 mod refusals;
 mod services;
+mod stored;
 mod tokens;
 
 use serde_json::Value;
