@@ -1,42 +1,29 @@
-//! Decides which datagrams to send, and seals them.
+//! Decides which datagrams to send, and builds those that leave alone.
 
 use std::time::Instant;
 
 use super::Connection;
 use super::close::Farewell;
-use super::handshake::Role;
-use super::scheduling::{Load, Outlet};
-use crate::crypto::aead::Serial;
+use super::scheduling::Outlet;
 use crate::crypto::random;
-use crate::limits::{BASE_MTU, MAX_BATCH_BYTES, MAX_BATCH_PACKETS};
+use crate::limits::{BASE_MTU, MAX_BATCH_BYTES};
 use crate::path::Path;
 use crate::path::RouteId;
-use crate::path::ecn::EcnState;
-use crate::path::standing::CAUTIOUS_PROBES;
-use crate::quic::builder::{Builder, Built, Draft, Header};
+use crate::quic::builder::{Builder, Draft};
 use crate::recovery::sent::Traits;
 use crate::wire::frame::Frame;
-use crate::wire::header::{FIXED_BIT, KEY_PHASE_BIT, PacketKind, SPIN_BIT, Space, TAG_LEN};
-use crate::wire::protected::{self, Mask};
-use crate::{ConnectionId, Ecn, Side, Transmit, qlog};
+use crate::wire::header::{PacketKind, Space};
+use crate::{Ecn, Side, Transmit};
 
+mod batch;
+mod packet;
 mod psp;
 mod run;
 
-/// Padding this small costs less than ending a batch early.
-const MAX_BATCH_PADDING: usize = 32;
 /// The least room for which another packet joins a datagram.
 const MIN_COALESCED_PACKET: usize = 128;
 /// The longest run of packet numbers between two that are left out.
 const MAX_SKIP_INTERVAL: u64 = 1 << 16;
-
-/// What the packets of a batch have in common.
-struct Plan {
-    kind: PacketKind,
-    short_bits: u8,
-    destination: ConnectionId,
-    number_len: usize,
-}
 
 impl Connection {
     /// Fills `buffer` with up to `max_segments` datagrams of one size, as GSO sends them. Call it
@@ -337,295 +324,5 @@ impl Connection {
         let draft = Some(builder.draft).filter(|draft| !draft.is_empty())?;
         let len = self.seal_single(now, buffer, &draft, 0, Traits::default());
         Some(self.transmit(RouteId::Current, len, len, Ecn::NotEct))
-    }
-
-    /// Sends a batch of 1-RTT packets: the path of nearly every byte.
-    pub(super) fn send_batch(
-        &mut self,
-        now: Instant,
-        buffer: &mut [u8],
-        max_segments: usize,
-    ) -> Option<Transmit> {
-        let cautious = self.path.pto_count >= CAUTIOUS_PROBES;
-        let budget = self.path.route.send_budget().min(buffer.len() as u64);
-        if budget < self.min_short_datagram() {
-            self.path.link.release_at = None;
-            return None;
-        }
-        let mut size = usize::from(self.path.packet_size()).min(budget as usize);
-        let turn = self.multipath.as_ref().map(|multipath| multipath.turn);
-        let allowed = match turn {
-            Some(turn) => turn.bytes.div_ceil(size as u64),
-            None => self.data_allowance(now, size as u16),
-        };
-        if allowed == 0 && !self.is_ack_due(now) {
-            return None;
-        }
-        // Outside a test, nothing would show that the path had begun to drop bare ACKs for their mark.
-        let unwatched = allowed == 0 && self.path.link.ecn == EcnState::Capable;
-        let marks = if cautious || unwatched {
-            0
-        } else {
-            self.path.link.ecn.marks_left()
-        };
-        let count = allowed
-            .min(if marks > 0 { marks } else { allowed })
-            .min(budget / size as u64);
-        let count = (count as usize)
-            .min(max_segments)
-            .clamp(1, MAX_BATCH_PACKETS);
-        if self.is_psp(&self.path.route.addresses) {
-            let out = (&mut buffer[..count * size], size);
-            return self.send_psp_batch(now, out, allowed > 0, marks);
-        }
-
-        let plan = self.plan(PacketKind::OneRtt, RouteId::Current);
-        let mut header_lens = [0u8; MAX_BATCH_PACKETS];
-        let mut masks = [Mask::default(); MAX_BATCH_PACKETS];
-        let (mut packets, mut len, mut in_flight) = (0, 0, 0);
-        let traits = Traits {
-            ecn_marked: marks > 0,
-            ..Traits::default()
-        };
-        let is_shared = turn.is_none_or(|turn| turn.load == Load::Shared);
-        let mut has_signals = is_shared && (allowed == 0 || self.has_more_than_data());
-        while packets < count {
-            let out = (&mut buffer[len..], size);
-            if is_shared
-                && !has_signals
-                && let Some(run) =
-                    self.send_run(now, &plan, traits, out, &mut masks[packets..count])
-            {
-                header_lens[packets..][..run.packets].fill(run.header_len as u8);
-                packets += run.packets;
-                len += run.packets * size;
-                in_flight += (run.packets * size) as u64;
-                continue;
-            }
-            let packet = &mut buffer[len..][..size];
-            let Some(mut builder) = self.start_packet(&plan, packet) else {
-                break;
-            };
-            let had_datagrams = has_signals && !self.outgoing_datagrams.is_empty();
-            // An extension's frames may need all the room that the path has.
-            #[cfg(feature = "extension")]
-            let had_datagrams = had_datagrams && self.extensions.is_none();
-            has_signals = self.fill_data(now, &mut builder, allowed > 0, has_signals);
-            let draft = builder.draft;
-            if draft.is_empty() {
-                break;
-            }
-            // Datagrams cannot be cut to fit, and tend to be of one size. So the batch takes that.
-            if had_datagrams && packets == 0 && draft.ack_eliciting && draft.len() > size / 2 {
-                size = draft.len();
-            }
-            let nearly_full = draft.len() + MAX_BATCH_PADDING >= size && draft.ack_eliciting;
-            let is_last = had_datagrams && (packets + 1 == count || !has_signals);
-            let built = draft.finish(packet, if nearly_full && !is_last { size } else { 0 });
-            let packet = &mut packet[..built.len];
-            in_flight += self.record(now, packet, &draft, built, traits);
-            self.keys.as_ref()?.send.packet.seal(
-                Serial(self.path.id, draft.number),
-                packet,
-                built.layout.header_len,
-            );
-            header_lens[packets] = built.layout.header_len as u8;
-            masks[packets] = *built.layout.sample(packet);
-            packets += 1;
-            len += built.len;
-            if built.len < size {
-                break;
-            }
-        }
-        self.keys.as_ref()?.send.header.masks(&mut masks[..packets]);
-        let pn_offset = 1 + plan.destination.len();
-        for at in 0..packets {
-            let fields_len = usize::from(header_lens[at]) - pn_offset;
-            protected::toggle_protection(
-                &mut buffer[at * size..],
-                pn_offset,
-                fields_len,
-                &masks[at],
-            );
-        }
-
-        self.on_sent(now, Space::Data, in_flight);
-        let ecn = if marks > 0 { Ecn::Ect0 } else { Ecn::NotEct };
-        self.path.link.ecn.on_sent(marks.min(packets as u64));
-        (len > 0).then(|| self.transmit(RouteId::Current, len, size.min(len), ecn))
-    }
-
-    fn can_seal(&self, kind: PacketKind) -> bool {
-        match kind {
-            PacketKind::Initial | PacketKind::Handshake => self.space(kind.space()).is_some(),
-            PacketKind::ZeroRtt => self.side == Side::Client && self.handshake.early_keys.is_some(),
-            PacketKind::OneRtt => self.keys.is_some(),
-        }
-    }
-
-    fn plan(&mut self, kind: PacketKind, route: RouteId) -> Plan {
-        let flag = |set: bool, bit: u8| if set { bit } else { 0 };
-        let noise = self.rng.u8(..);
-        let greased = self.config.grease && self.peer.grease_quic_bit && self.handshake.confirmed;
-        let spin = if self.spins {
-            self.path.spin
-        } else {
-            noise & SPIN_BIT != 0
-        };
-        #[cfg(feature = "extension")]
-        let spin = kind == PacketKind::OneRtt && self.choose_spin(spin);
-        let phase = self.keys.as_ref().is_some_and(|keys| keys.phase());
-        let unacked = self.space(kind.space()).map_or(0, |s| {
-            s.sent.next_number() - s.sent.largest_acked.unwrap_or(0)
-        });
-        Plan {
-            kind,
-            short_bits: flag(!greased || noise & FIXED_BIT != 0, FIXED_BIT)
-                | flag(spin, SPIN_BIT)
-                | flag(phase, KEY_PHASE_BIT),
-            destination: self.path.get(route).remote_id.id,
-            number_len: protected::number_len(
-                unacked + MAX_BATCH_PACKETS as u64,
-                kind.is_extended(self.version),
-            ),
-        }
-    }
-
-    #[inline]
-    fn start_packet<'a>(&self, plan: &Plan, buffer: &'a mut [u8]) -> Option<Builder<'a>> {
-        let token = match (&self.handshake.role, plan.kind) {
-            (Role::Client(client), PacketKind::Initial) => &client.token[..],
-            _ => &[],
-        };
-        let header = Header {
-            kind: plan.kind,
-            version: self.version,
-            short_bits: plan.short_bits,
-            destination: &plan.destination,
-            source: &self.handshake.local_id,
-            token,
-            number: self.space(plan.kind.space())?.sent.next_number(),
-            number_len: plan.number_len,
-        };
-        Builder::new(buffer, &header)
-    }
-
-    /// Starts a packet that is no part of a batch, in the form that its route takes.
-    fn start_single<'a>(
-        &mut self,
-        kind: PacketKind,
-        route: RouteId,
-        buffer: &'a mut [u8],
-    ) -> Option<Builder<'a>> {
-        let addresses = self.path.get(route).addresses;
-        if self.is_psp(&addresses) {
-            let format = self.select_psp_key(route)?;
-            return self.start_in_psp(format, buffer);
-        }
-        let plan = self.plan(kind, route);
-        self.start_packet(&plan, buffer)
-    }
-
-    /// Finishes, records and protects one packet. Returns its length.
-    fn seal_single(
-        &mut self,
-        now: Instant,
-        buffer: &mut [u8],
-        draft: &Draft,
-        min_len: usize,
-        traits: Traits,
-    ) -> usize {
-        if draft.in_psp {
-            let (len, in_flight) = self.seal_in_psp(now, buffer, draft, min_len, traits);
-            self.on_sent(now, Space::Data, in_flight);
-            return len;
-        }
-        let built = draft.finish(buffer, min_len);
-        let packet = &mut buffer[..built.len];
-        let in_flight = self.record(now, packet, draft, built, traits);
-        self.on_sent(now, draft.kind.space(), in_flight);
-        let keys = match draft.kind {
-            PacketKind::OneRtt => self.keys.as_ref().map(|keys| &keys.send),
-            PacketKind::ZeroRtt => self.handshake.early_keys.as_ref(),
-            kind => self.handshake.levels[kind.space() as usize]
-                .as_ref()
-                .map(|level| &level.send),
-        };
-        keys.expect("a packet is started only where there are keys")
-            .seal(Serial(self.path.id, draft.number), packet, built.layout);
-        built.len
-    }
-
-    /// Enters a finished packet in its space. Returns the bytes that it puts in flight.
-    #[inline]
-    fn record(
-        &mut self,
-        now: Instant,
-        packet: &[u8],
-        draft: &Draft,
-        built: Built,
-        traits: Traits,
-    ) -> u64 {
-        let Draft {
-            kind,
-            number,
-            ack_eliciting,
-            ..
-        } = *draft;
-        if let Some(qlog) = &mut self.qlog {
-            let payload = &packet[built.layout.header_len..built.len - TAG_LEN];
-            qlog.packet_sent(
-                now,
-                &qlog::Packet {
-                    kind,
-                    version: self.version,
-                    number,
-                    len: built.len,
-                    payload,
-                },
-            );
-        }
-        #[cfg(feature = "extension")]
-        self.show_sent(packet, (draft, built), traits);
-        // RFC 9002 §2 counts padded ACKs as in flight too. We send those only in the handshake,
-        // where nothing might ever acknowledge them and take them out again.
-        let traits = Traits {
-            ack_eliciting,
-            in_flight: ack_eliciting,
-            ..traits
-        };
-        self.stats.packets_sent += 1;
-        if let Some(space) = self.space_mut(kind.space()) {
-            space.sent.record(now, built.len as u16, traits);
-            space.probes = space.probes.saturating_sub(ack_eliciting.into());
-        }
-        if traits.in_flight {
-            built.len as u64
-        } else {
-            0
-        }
-    }
-
-    fn on_sent(&mut self, now: Instant, space: Space, in_flight: u64) {
-        if in_flight > 0 {
-            let last_packet =
-                (space == Space::Data).then(|| self.path.space.sent.next_number() - 1);
-            self.path.link.on_sent(now, last_packet, in_flight);
-            self.clock.on_ack_eliciting_sent(now);
-        }
-    }
-
-    fn transmit(&mut self, route: RouteId, len: usize, segment_size: usize, ecn: Ecn) -> Transmit {
-        self.path.bytes_sent += len as u64;
-        #[cfg(feature = "extension")]
-        self.report_sent(len);
-        let route = self.path.get(route);
-        route.bytes_sent += len as u64;
-        Transmit {
-            addresses: route.addresses,
-            ecn,
-            len,
-            segment_size,
-        }
     }
 }

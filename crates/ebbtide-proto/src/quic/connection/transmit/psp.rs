@@ -2,9 +2,11 @@
 //!
 //! PSP's headers count as the packet's own, so every size is a whole datagram's, as on other routes.
 
+use std::ops::Range;
 use std::time::Instant;
 
-use super::{Connection, MAX_BATCH_PADDING};
+use super::Connection;
+use super::batch::Envelope;
 use crate::path::RouteId;
 use crate::quic::builder::{Builder, Draft};
 use crate::quic::landing::position;
@@ -13,59 +15,41 @@ use crate::quic::run::MIN_PACKET;
 use crate::recovery::sent::Traits;
 use crate::stream::StreamId;
 use crate::wire::frame::{Frame, Frames};
-use crate::wire::header::{Space, TAG_LEN};
+use crate::wire::header::TAG_LEN;
 use crate::wire::psp::Format;
-use crate::{Ecn, Transmit};
 
-impl Connection {
-    /// The rest of `send_batch`: fills `buffer` with packets of `size`, of which `marks` may be
-    /// marked for ECN.
-    pub(super) fn send_psp_batch(
+impl Envelope for Format {
+    #[inline(always)]
+    fn seal_run(
         &mut self,
-        now: Instant,
-        (buffer, size): (&mut [u8], usize),
-        may_elicit: bool,
-        marks: u64,
-    ) -> Option<Transmit> {
-        let format = self.select_psp_key(RouteId::Current)?;
-        let traits = Traits {
-            ecn_marked: marks > 0,
-            ..Traits::default()
-        };
-        let (mut len, mut in_flight) = (0, 0);
-        let mut has_signals = !may_elicit || self.has_more_than_data();
-        while len < buffer.len() {
-            if !has_signals
-                && let run @ 1.. = self.send_psp_run(now, traits, (&mut buffer[len..], size))
-            {
-                (len, in_flight) = (len + run, in_flight + run as u64);
-                continue;
-            }
-            let packet = &mut buffer[len..][..size];
-            let Some(mut builder) = self.start_in_psp(format, packet) else {
-                break;
-            };
-            has_signals = self.fill_data(now, &mut builder, may_elicit, has_signals);
-            let draft = builder.draft;
-            if draft.is_empty() {
-                break;
-            }
-            let nearly_full = draft.len() + MAX_BATCH_PADDING >= size && draft.ack_eliciting;
-            let min_len = if nearly_full { size } else { 0 };
-            let (sealed, counted) = self.seal_in_psp(now, packet, &draft, min_len, traits);
-            (len, in_flight) = (len + sealed, in_flight + counted);
-            if sealed < size {
-                break;
-            }
-        }
-        self.on_sent(now, Space::Data, in_flight);
-        let ecn = if marks > 0 { Ecn::Ect0 } else { Ecn::NotEct };
-        let packets = len.div_ceil(size) as u64;
-        self.path.link.ecn.on_sent(marks.min(packets));
-        (len > 0).then(|| self.transmit(RouteId::Current, len, size.min(len), ecn))
+        connection: &mut Connection,
+        (now, traits): (Instant, Traits),
+        (out, size): (&mut [u8], usize),
+        places: Range<usize>,
+    ) -> usize {
+        connection.send_psp_run(now, traits, (&mut out[..places.len() * size], size))
     }
 
-    /// Seals as many packets of `size` as the next stream fills from one slice. Returns their length.
+    #[inline(always)]
+    fn start<'a>(&self, connection: &Connection, packet: &'a mut [u8]) -> Option<Builder<'a>> {
+        connection.start_in_psp(*self, packet)
+    }
+
+    #[inline(always)]
+    fn seal(
+        &mut self,
+        connection: &mut Connection,
+        (now, traits): (Instant, Traits),
+        (packet, min_len): (&mut [u8], usize),
+        draft: &Draft,
+        _: usize,
+    ) -> Option<(usize, u64)> {
+        Some(connection.seal_in_psp(now, packet, draft, min_len, traits))
+    }
+}
+
+impl Connection {
+    /// Seals as many packets of `size` as the next stream fills from one slice. Returns how many.
     fn send_psp_run(
         &mut self,
         now: Instant,
@@ -92,7 +76,7 @@ impl Connection {
         sent.record_run(now, size as u16, traits, first, packets);
         self.stats.packets_sent += packets as u64;
         self.on_psp_sealed(packets, packets * size);
-        packets * size
+        packets
     }
 
     /// Settles the key and the headers of the packets that are started next.

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::{Connection, Plan};
+use super::Connection;
+use super::packet::Plan;
 use crate::quic::run::MIN_PACKET;
 use crate::quic::run::outgoing::{Form, Written};
 use crate::recovery::sent::Traits;
