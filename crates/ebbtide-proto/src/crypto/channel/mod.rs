@@ -3,62 +3,37 @@
 
 use std::sync::Arc;
 
-use rustls::client::{ClientConnectionData, Tls13ClientSessionValue};
-use rustls::kernel::KernelConnection;
+use rustls::client::Tls13ClientSessionValue;
 use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{AlertDescription as Alert, Error, HandshakeKind, ProtocolVersion};
+use rustls::{AlertDescription as Alert, Error};
 
 use self::handshake::Handshake;
+use self::record::{ALERT, APPLICATION_DATA, CHANGE_CIPHER_SPEC, HANDSHAKE, Records, split_type};
 use self::recut::Recut;
 use self::secret::RecordKey;
 use super::aead::CryptoBackend;
 use super::exporter::Exporter;
 use super::failure::{NOTHING_IN_COMMON, describe};
 use super::resumption::{Label, SessionCache, TicketExchange};
-use super::tls::{CLIENT_HANDSHAKE, CLIENT_TRAFFIC, EXPORTER, Secrets, cipher_of};
+use super::tls::Secrets;
 use crate::error::Code;
-use crate::limits::{EARLY_RECORD_BYTES, TICKET_MESSAGE_BYTES, TICKETS_PER_SERVER};
+use crate::limits::{TICKET_MESSAGE_BYTES, TICKETS_PER_SERVER};
 use crate::wire::header::TAG_LEN;
-use crate::{ConnectionError, HandshakeInfo, Side, lock};
+use crate::{ConnectionError, HandshakeInfo, lock};
 
+mod establish;
 mod handshake;
+mod record;
 mod recut;
 mod secret;
 
+pub(crate) use self::record::{
+    MAX_PLAINTEXT, MAX_RECORD, RECORD_HEADER, RECORD_OVERHEAD, application_data, record_len,
+};
 pub(crate) use self::secret::sha256;
 
-pub(crate) const RECORD_HEADER: usize = 5;
-/// The header, the true content type and the tag.
-pub(crate) const RECORD_OVERHEAD: usize = RECORD_HEADER + 1 + TAG_LEN;
-pub(crate) const MAX_PLAINTEXT: usize = 1 << 14;
-/// RFC 8446 §5.2.
-pub(crate) const MAX_RECORD: usize = RECORD_HEADER + MAX_PLAINTEXT + 256;
-
-const CHANGE_CIPHER_SPEC: u8 = 20;
-const ALERT: u8 = 21;
-const HANDSHAKE: u8 = 22;
-const APPLICATION_DATA: u8 = 23;
 const NEW_SESSION_TICKET: u8 = 4;
 const KEY_UPDATE: u8 = 24;
-
-/// The length of the record that `data` starts with, once its header is there.
-#[inline]
-pub(crate) fn record_len(data: &[u8]) -> Option<usize> {
-    let [.., high, low] = *data.first_chunk::<RECORD_HEADER>()?;
-    Some(RECORD_HEADER + usize::from(u16::from_be_bytes([high, low])))
-}
-
-/// The content of a decrypted record, if it is application data.
-#[inline]
-pub(crate) fn application_data(inner: &[u8]) -> Option<&[u8]> {
-    split_type(inner).and_then(|(kind, data)| (kind == APPLICATION_DATA).then_some(data))
-}
-
-#[inline]
-fn split_type(inner: &[u8]) -> Option<(u8, &[u8])> {
-    let at = inner.iter().rposition(|byte| *byte != 0)?;
-    Some((inner[at], &inner[..at]))
-}
 
 /// What a record held for the layer above.
 pub(crate) enum Content<'a> {
@@ -93,18 +68,6 @@ enum State {
     Handshaking(Handshake),
     Established(Box<Records>),
     Failed,
-}
-
-struct Records {
-    send: RecordKey,
-    receive: RecordKey,
-    /// The start of a handshake message that spans records.
-    message: Vec<u8>,
-    /// Whether to update our key, and if so whether to ask the same of the peer.
-    update: Option<bool>,
-    /// After `close_notify` nothing may be sent.
-    ended: bool,
-    tickets: Option<KernelConnection<ClientConnectionData>>,
 }
 
 impl Channel {
@@ -355,113 +318,6 @@ impl Channel {
         }
     }
 
-    fn read_handshake<'a>(&mut self, record: &'a mut [u8]) -> Result<Content<'a>, ConnectionError> {
-        if self.is_refused_early_data(record) {
-            return Ok(Content::Nothing);
-        }
-        let State::Handshaking(mut handshake) = std::mem::replace(&mut self.state, State::Failed)
-        else {
-            return Err(self.fail(Alert::UnexpectedMessage, "a record after a failure"));
-        };
-        let early = match self
-            .recut
-            .as_mut()
-            .filter(|_| record[0] == APPLICATION_DATA)
-        {
-            Some(recut) => recut.take(record).and_then(|mut records| {
-                handshake.advance(&mut records, &mut self.output).map(|_| 0)
-            }),
-            None => handshake.advance(record, &mut self.output),
-        };
-        let early = early.map_err(failure)?;
-        if handshake
-            .common()
-            .protocol_version()
-            .is_some_and(|version| version != ProtocolVersion::TLSv1_3)
-        {
-            self.output.clear();
-            return Err(self.fail(Alert::ProtocolVersion, "the peer does not speak TLS 1.3"));
-        }
-        if self.info.is_none() && self.secrets.has(CLIENT_TRAFFIC) {
-            self.info = info_of(&mut handshake);
-            let refusing = self
-                .info
-                .as_ref()
-                .filter(|info| self.exchange.is_none() && !info.early_data_accepted);
-            self.refused_early =
-                refusing
-                    .zip(self.secrets.take(CLIENT_HANDSHAKE))
-                    .map(|(info, secret)| {
-                        Box::new((
-                            RecordKey::new(info.cipher, self.backend, secret, 0),
-                            EARLY_RECORD_BYTES,
-                        ))
-                    });
-        }
-        self.state = match handshake.common().is_handshaking() {
-            true => State::Handshaking(handshake),
-            false => State::Established(self.take_over(handshake).map_err(failure)?),
-        };
-        Ok(match early {
-            0 => Content::Nothing,
-            len => Content::Data(&record[..len]),
-        })
-    }
-
-    /// RFC 8446 §4.2.10. rustls would skip such records too, but counts them against its limit
-    /// again with each record that it is given afterwards.
-    fn is_refused_early_data(&mut self, record: &[u8]) -> bool {
-        let (header, body) = record.split_at(RECORD_HEADER);
-        let Some((key, left)) = self
-            .refused_early
-            .as_deref_mut()
-            .filter(|_| header[0] == APPLICATION_DATA)
-        else {
-            return false;
-        };
-        let is_early = (TAG_LEN..=*left).contains(&body.len())
-            && !key.aead.open_in_place(0, header, &mut body.to_vec());
-        match is_early {
-            true => *left -= body.len(),
-            false => {
-                let refused = self.refused_early.take();
-                self.recut = refused.and_then(|refused| Recut::if_needed(refused.0, record));
-            }
-        }
-        is_early
-    }
-
-    fn take_over(&mut self, handshake: Handshake) -> Result<Box<Records>, Error> {
-        if self.recut.take().is_some_and(|it| it.is_mid_message()) {
-            return Err(rustls::PeerMisbehaved::KeyEpochWithPendingFragment.into());
-        }
-        let unsupported = || Error::General("unsupported cipher suite".into());
-        let cipher = self.info.as_ref().ok_or_else(unsupported)?.cipher;
-        self.certificates = handshake.common().peer_certificates().map(<[_]>::to_vec);
-        let side = if self.exchange.is_some() {
-            Side::Client
-        } else {
-            Side::Server
-        };
-        let takeover = handshake.finish()?;
-        let secret = |index| self.secrets.take(index).ok_or_else(unsupported);
-        let key = |side: Side, sequence| {
-            secret(CLIENT_TRAFFIC + side as usize)
-                .map(|secret| RecordKey::new(cipher, self.backend, secret, sequence))
-        };
-        let records = Records {
-            send: key(side, takeover.sent)?,
-            receive: key(!side, takeover.received)?,
-            message: Vec::new(),
-            update: None,
-            ended: false,
-            tickets: takeover.tickets,
-        };
-        self.exporter = Some(Exporter::new(cipher, secret(EXPORTER)?).into());
-        self.secrets.forget();
-        Ok(records.into())
-    }
-
     fn on_messages(&mut self, part: &[u8]) -> Result<(), Alert> {
         let State::Established(records) = &mut self.state else {
             return Err(Alert::UnexpectedMessage);
@@ -502,59 +358,6 @@ impl Channel {
         records.message = rest.to_vec();
         Ok(())
     }
-}
-
-impl Records {
-    #[inline]
-    fn seal(&mut self, kind: u8, record: &mut [u8]) {
-        let sequence = self.frame(kind, record);
-        self.send.aead.seal(sequence, record, RECORD_HEADER);
-    }
-
-    /// Writes a record's header and content type, and returns its sequence number.
-    #[inline]
-    fn frame(&mut self, kind: u8, record: &mut [u8]) -> u64 {
-        frame_record(kind, record);
-        self.send.next_sequence()
-    }
-
-    fn append(&mut self, kind: u8, plaintext: &[u8], output: &mut Vec<u8>) {
-        if !self.ended {
-            let at = output.len();
-            output.resize(at + plaintext.len() + RECORD_OVERHEAD, 0);
-            output[at + RECORD_HEADER..][..plaintext.len()].copy_from_slice(plaintext);
-            self.seal(kind, &mut output[at..]);
-        }
-    }
-}
-
-#[inline]
-fn frame_record(kind: u8, record: &mut [u8]) {
-    let [high, low] = ((record.len() - RECORD_HEADER) as u16).to_be_bytes();
-    record[..RECORD_HEADER].copy_from_slice(&[APPLICATION_DATA, 3, 3, high, low]);
-    record[record.len() - TAG_LEN - 1] = kind;
-}
-
-fn info_of(handshake: &mut Handshake) -> Option<HandshakeInfo> {
-    let (server_name, early_data_accepted) = match handshake {
-        Handshake::Server(tls) => (
-            tls.server_name().map(str::to_owned),
-            tls.early_data().is_some(),
-        ),
-        Handshake::Client { .. } => (None, false),
-    };
-    let common = handshake.common();
-    Some(HandshakeInfo {
-        alpn: common.alpn_protocol().map(<[u8]>::to_vec),
-        server_name,
-        cipher: cipher_of(common.negotiated_cipher_suite()?.suite())?,
-        key_exchange: common
-            .negotiated_key_exchange_group()
-            .map(|group| group.name()),
-        resumed: common.handshake_kind() == Some(HandshakeKind::Resumed),
-        early_data_accepted,
-        retried: false,
-    })
 }
 
 pub(crate) fn failure(error: Error) -> ConnectionError {

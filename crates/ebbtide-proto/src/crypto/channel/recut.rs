@@ -7,8 +7,10 @@
 
 use rustls::Error;
 
+use super::record::{
+    HANDSHAKE, MAX_PLAINTEXT, RECORD_HEADER, RECORD_OVERHEAD, frame_record, split_type,
+};
 use super::secret::RecordKey;
-use super::{HANDSHAKE, MAX_PLAINTEXT, RECORD_HEADER, RECORD_OVERHEAD, frame_record, split_type};
 use crate::crypto::failure::OVERSIZED;
 use crate::limits::TLS_MESSAGE_BYTES;
 use crate::wire::header::TAG_LEN;
