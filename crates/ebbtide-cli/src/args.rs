@@ -382,7 +382,8 @@ pub(crate) fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 fn scheduler_parser() -> impl TypedValueParser<Value = Policy> {
-    PossibleValuesParser::new(Policy::ALL.map(Policy::name)).try_map(|name| name.parse::<Policy>())
+    PossibleValuesParser::new(Policy::ALL.iter().map(|it| it.name()))
+        .try_map(|name| name.parse::<Policy>())
 }
 
 fn parse_udp_payload(text: &str) -> Result<u16, &'static str> {

@@ -28,6 +28,8 @@ mod error;
 mod frame;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+#[doc(hidden)]
+pub mod internal;
 mod limits;
 mod message;
 mod priority;
@@ -36,9 +38,10 @@ mod server;
 mod settings;
 mod stream;
 mod tunnel;
-pub mod varint;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use {bytes, http, http_body, tower_service};
 
 pub use body::Body;
 pub use capsule::{Capsule, CapsuleReceiver, CapsuleSender, DatagramSender};

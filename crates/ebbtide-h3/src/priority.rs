@@ -21,11 +21,10 @@ impl Priority {
 
     /// What a response gets when nobody has said: it takes turns, so that a long download cannot
     /// starve a client that knows nothing of priorities.
-    pub(crate) const UNSIGNALLED: Self = Self::new(DEFAULT_URGENCY, true);
+    pub(crate) const UNSIGNALLED: Self = Self::new(DEFAULT_URGENCY).with_incremental(true);
 
-    /// Urgency runs from 0, sent first, to 7; a larger one is taken as 7. Incremental responses
-    /// of one urgency take turns, and the others are sent one after another.
-    pub const fn new(urgency: u8, incremental: bool) -> Self {
+    /// Urgency runs from 0, sent first, to 7; a larger one is taken as 7.
+    pub const fn new(urgency: u8) -> Self {
         let urgency = if urgency > LEAST_URGENT {
             LEAST_URGENT
         } else {
@@ -33,7 +32,17 @@ impl Priority {
         };
         Self {
             urgency,
+            incremental: false,
+        }
+    }
+
+    /// Incremental responses of one urgency take turns. The others, as by default, are sent one
+    /// after another.
+    #[must_use]
+    pub const fn with_incremental(self, incremental: bool) -> Self {
+        Self {
             incremental,
+            ..self
         }
     }
 
@@ -56,7 +65,7 @@ impl Priority {
 impl Default for Priority {
     /// Urgency 3, not incremental.
     fn default() -> Self {
-        Self::new(DEFAULT_URGENCY, false)
+        Self::new(DEFAULT_URGENCY)
     }
 }
 
@@ -190,10 +199,10 @@ mod tests {
 
     #[test]
     fn a_response_changes_only_what_it_states() {
-        let headers = HeaderMap::from_iter([(Priority::HEADER, Priority::new(1, false).into())]);
+        let headers = HeaderMap::from_iter([(Priority::HEADER, Priority::new(1).into())]);
         let merged = Signal::from_headers(&headers)
             .unwrap()
-            .over(Priority::new(5, true));
-        assert_eq!(merged, Priority::new(1, true));
+            .over(Priority::new(5).with_incremental(true));
+        assert_eq!(merged, Priority::new(1).with_incremental(true));
     }
 }

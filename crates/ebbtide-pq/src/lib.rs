@@ -41,6 +41,8 @@ mod signature;
 #[cfg(feature = "slh-dsa")]
 mod sphincs;
 
+pub use rustls;
+
 pub use self::key::Key;
 pub use self::key_exchange::{KEY_EXCHANGES, KeyExchange};
 pub use self::signature::{SIGNATURES, Signature};

@@ -92,6 +92,8 @@ impl PartialEq for TcpFailure {
     }
 }
 
+impl std::error::Error for TcpFailure {}
+
 impl fmt::Display for TcpFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
@@ -123,6 +125,8 @@ impl PartialEq for Timeout {
         self.handshake == other.handshake && kind(self) == kind(other)
     }
 }
+
+impl std::error::Error for Timeout {}
 
 impl fmt::Display for Timeout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

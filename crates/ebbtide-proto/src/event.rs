@@ -53,6 +53,6 @@ pub enum Event {
     ExtensionMessage,
     /// The connection's [PSP status](crate::Connection::psp_status) has changed.
     PspChanged,
-    /// A [TCPLS session](crate::tcpls::Session) has a notice, or the answer to an option or an echo.
+    /// A [TCPLS](crate::tcpls) session has a notice, or the answer to an option or an echo.
     Tcpls,
 }

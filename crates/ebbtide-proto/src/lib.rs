@@ -9,8 +9,6 @@
 //! 3. After either, or after using [`Connection::streams`], call [`Endpoint::maintain`], send
 //!    what [`Connection::poll_transmit`] yields, and act on [`Connection::poll_event`].
 //! 4. Once [`Connection::is_drained`], call [`Endpoint::remove`].
-//!
-//! [`tcpls`] carries the same streams over TCP.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -23,6 +21,8 @@ mod event;
 pub mod extension;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+#[doc(hidden)]
+pub mod internal;
 mod limits;
 mod load;
 mod path;
@@ -39,7 +39,7 @@ pub mod tls;
 mod version;
 mod wire;
 
-pub use rustls;
+pub use {bytes, rustls};
 
 pub use self::config::{ClientConfig, ConfigError, EndpointConfig, ServerConfig, TransportConfig};
 pub use self::crypto::aead::{Cipher, CryptoBackend};

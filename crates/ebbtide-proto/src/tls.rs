@@ -20,5 +20,3 @@ pub use crate::crypto::groups::{MLKEM512, SECP521R1};
 #[cfg(feature = "insecure-null-cipher")]
 pub use crate::crypto::insecure::InsecureCipher;
 pub use crate::crypto::provider::{CommonKeyShares, check_chain_size, provider, server_config};
-#[doc(hidden)]
-pub use crate::crypto::workload::Workload;

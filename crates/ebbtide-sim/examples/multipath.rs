@@ -49,7 +49,7 @@ fn print_failures() {
     println!(
         "\n| Scheduler | Speed-up | Longest stall, median | Worst | Sent twice |\n|---|--:|--:|--:|--:|"
     );
-    for policy in Policy::ALL {
+    for &policy in Policy::ALL {
         let trial = |seed| Trial {
             policy,
             ..Trial::reference(seed, 2)

@@ -87,7 +87,7 @@ impl Connection {
     async fn accept(&self, dir: Dir) -> Result<(StreamId, bool), ConnectionError> {
         let accept = |state: &mut ConnectionState| {
             let id = state.proto.streams().accept(dir)?;
-            Some((id, state.proto.streams().is_early(id)))
+            Some((id, state.proto.streams().is_0rtt(id)))
         };
         self.shared().wait_for(Topic::Accept, accept).await
     }

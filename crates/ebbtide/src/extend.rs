@@ -40,7 +40,7 @@ impl Connection {
 
     /// Waits for the next message from the extension of this name. The newest mebibyte of them is
     /// kept, and can still be read once the connection has ended. Cancel-safe.
-    pub async fn extension_message(&self, name: &str) -> Result<Bytes, ConnectionError> {
+    pub async fn read_extension_message(&self, name: &str) -> Result<Bytes, ConnectionError> {
         let read = |state: &mut ConnectionState| match &mut state.proto {
             Core::Quic(quic) => quic.read_extension_message(name),
             Core::Tcp(_) => None,

@@ -41,6 +41,8 @@ mod endpoint;
 mod error;
 #[cfg(feature = "extension")]
 mod extend;
+#[doc(hidden)]
+pub mod internal;
 mod migration;
 mod path;
 pub mod psp;
@@ -54,12 +56,12 @@ pub mod tcpls;
 #[cfg(feature = "extension")]
 pub use ebbtide_proto::extension;
 pub use ebbtide_proto::{
-    ApplicationClose, Carrier, Cipher, ClientConfig, ConfigError, ConnectError, ConnectionError,
-    ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir, EndpointConfig,
-    EndpointStats, ExportError, HandshakeInfo, PathClosure, PathHealth, PathId, PathStats,
-    PathStatus, QuicLb, QuicLbError, ServerConfig, SharedKeys, Side, StreamId, TcpFailure, Timeout,
-    TransportConfig, TransportError, TransportErrorCode, VarInt, VarIntBoundsExceeded, Version,
-    congestion, rustls, scheduler, tls,
+    Addresses, ApplicationClose, Carrier, Cipher, ClientConfig, ConfigError, ConnectError,
+    ConnectionError, ConnectionId, ConnectionIdGenerator, ConnectionStats, CryptoBackend, Dir,
+    EndpointConfig, EndpointStats, ExportError, HandshakeInfo, PathClosure, PathHealth, PathId,
+    PathStats, PathStatus, QuicLb, QuicLbError, ServerConfig, SharedKeys, Side, StreamId,
+    TcpFailure, Timeout, TransportConfig, TransportError, TransportErrorCode, VarInt,
+    VarIntBoundsExceeded, Version, bytes, congestion, rustls, scheduler, tls,
 };
 
 pub use self::connecting::{Connecting, Incoming, RetryError};
@@ -68,7 +70,7 @@ pub use self::endpoint::Endpoint;
 pub use self::error::{MigrateError, PathError, ReadError, SendDatagramError, WriteError};
 pub use self::path::{PathEvent, PathEvents, PathOptions};
 pub use self::recv_stream::RecvStream;
-pub use self::send_stream::{PriorityHandle, SendStream};
+pub use self::send_stream::SendStream;
 pub use self::shards::{Shard, Shards};
 
 /// Errors must fit `Box<dyn Error + Send + Sync>`, and handles be shared among tasks.

@@ -93,7 +93,7 @@ impl RecvStream {
         if !self.ahead.is_empty() {
             let ahead = std::mem::take(&mut self.ahead);
             let mut state = self.connection.shared().lock();
-            _ = state.proto.streams().unread(self.id, &ahead);
+            _ = proto::internal::unread(state.proto.streams(), self.id, &ahead);
         }
         let message = poll_fn(|cx| {
             self.poll_with(cx, |streams, id| streams.read_contiguous(id, len).map(Some))

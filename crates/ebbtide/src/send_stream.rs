@@ -3,14 +3,13 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use ebbtide_proto::{self as proto, Streams};
 use tokio::io::AsyncWrite;
 
-use crate::shared::{ConnectionShared, ConnectionState};
+use crate::shared::ConnectionState;
 use crate::{Connection, ConnectionError, PathError, PathId, StreamId, VarInt, WriteError};
 
 /// The sending half of a stream.
@@ -126,13 +125,15 @@ impl SendStream {
 
     /// Streams of higher priority send first. The default is 0.
     pub fn set_priority(&self, priority: i32) {
-        self.priority_handle().set_priority(priority);
+        let mut state = self.connection.shared().lock();
+        state.proto.streams().set_priority(self.id, priority);
     }
 
     /// An incremental stream, the default, takes turns with others of its priority. Any other
     /// sends all that it has in one run, ahead of younger streams.
     pub fn set_incremental(&self, incremental: bool) {
-        self.priority_handle().set_incremental(incremental);
+        let mut state = self.connection.shared().lock();
+        state.proto.streams().set_incremental(self.id, incremental);
     }
 
     /// Sends the stream on one path only, or with `None` on any again. While that path does not
@@ -140,14 +141,6 @@ impl SendStream {
     pub fn pin_to_path(&self, path: Option<PathId>) -> Result<(), PathError> {
         self.connection
             .change_paths(|state| state.proto.pin_stream(self.id, path))
-    }
-
-    /// Lets another task change the stream's priority.
-    pub fn priority_handle(&self) -> PriorityHandle {
-        PriorityHandle {
-            connection: Arc::downgrade(self.connection.shared()),
-            id: self.id,
-        }
     }
 
     /// Waits for the stream's fate: `Some` with its code if the peer stopped it, or `None` once
@@ -262,30 +255,5 @@ impl Drop for SendStream {
             }
             state.writers.remove(&self.id)
         });
-    }
-}
-
-/// Changes a stream's priority from anywhere. It keeps neither stream nor connection open.
-#[derive(Debug, Clone)]
-pub struct PriorityHandle {
-    connection: Weak<ConnectionShared>,
-    id: StreamId,
-}
-
-impl PriorityHandle {
-    /// See [`SendStream::set_priority`].
-    pub fn set_priority(&self, priority: i32) {
-        self.change(|streams| streams.set_priority(self.id, priority));
-    }
-
-    /// See [`SendStream::set_incremental`].
-    pub fn set_incremental(&self, incremental: bool) {
-        self.change(|streams| streams.set_incremental(self.id, incremental));
-    }
-
-    fn change(&self, change: impl FnOnce(&mut Streams)) {
-        if let Some(connection) = self.connection.upgrade() {
-            change(connection.lock().proto.streams());
-        }
     }
 }

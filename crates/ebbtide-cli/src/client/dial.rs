@@ -1,14 +1,10 @@
 //! Reaches a server over the carrier that `--transport` allows.
-//!
-//! A new carrier joins here, as one more contender in [`Dialer::contest`].
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use ebbtide::psp::Counters;
@@ -16,52 +12,23 @@ use ebbtide::{
     Carrier, ClientConfig, Connection, ConnectionError, Endpoint, TransportConfig, VarInt, Version,
 };
 use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
+use self::patience::Patience;
 use super::Origin;
 use super::fault::Fault;
-use super::link::Link;
 use super::paths::Paths;
 use super::{tcp, tcpls};
 use crate::args::{ClientArgs, CommonArgs, TransportChoice};
 use crate::error::{Error, Kind, Result};
 use crate::token::Token;
-use crate::{console, limits, psp, tls, transport, tunnel};
+use crate::{console, psp, tls, transport, tunnel};
 
-/// How long the user is willing to wait. `None` is for ever.
-#[derive(Clone, Copy)]
-pub(crate) struct Patience {
-    pub(crate) first_connection: Option<Duration>,
-    pub(crate) stall: Option<Duration>,
-}
+mod addresses;
+mod contest;
+mod patience;
 
-impl Patience {
-    fn new(chosen: Option<Duration>) -> Self {
-        let or = |default| Some(chosen.unwrap_or(default)).filter(|limit| !limit.is_zero());
-        Self {
-            first_connection: or(limits::CONNECT_TIMEOUT),
-            stall: or(limits::STALL_TIMEOUT),
-        }
-    }
-
-    /// Ends a little before patience does, so that the handshake can still say what went wrong.
-    fn handshake_timeout(self) -> Duration {
-        let limit = self.first_connection.unwrap_or(Duration::MAX);
-        limit.min(limits::CONNECT_TIMEOUT).mul_f32(0.9)
-    }
-
-    /// Short enough that a dead connection is replaced before the transfer is given up.
-    fn idle_timeout(self) -> Duration {
-        let third = self.stall.map_or(Duration::MAX, |stall| stall / 3);
-        third.clamp(limits::MIN_IDLE_TIMEOUT, limits::CLIENT_IDLE_TIMEOUT)
-    }
-
-    /// Two keep-alives' time, after which a tunnel looks for another connection.
-    pub(super) fn silence(self) -> Duration {
-        self.idle_timeout() / 2
-    }
-}
+pub(crate) use self::addresses::{resolve, staggered};
 
 pub(crate) struct Dialer {
     pub(crate) patience: Patience,
@@ -79,13 +46,6 @@ pub(crate) struct Dialer {
     endpoints: [OnceCell<Endpoint>; 2],
     /// What is known of why each protocol has not connected, for the message if none does.
     clues: RefCell<BTreeMap<&'static str, String>>,
-}
-
-/// What a contest of carriers ends with.
-enum Winner {
-    /// QUIC or TCPLS.
-    Streams(Connection),
-    Http(tcp::Link),
 }
 
 impl Dialer {
@@ -207,119 +167,6 @@ impl Dialer {
         self.transport == TransportChoice::Auto
     }
 
-    /// One attempt at HTTP.
-    pub(super) async fn race(
-        &self,
-        server: &Origin,
-        addresses: &[SocketAddr],
-    ) -> Result<Link, Fault> {
-        Ok(match self.contest(server, addresses).await? {
-            Winner::Streams(connection) => Link::http3(connection),
-            Winner::Http(link) => Link::Tcp(link),
-        })
-    }
-
-    /// One attempt at a protocol that needs streams.
-    pub(crate) async fn connection(
-        &self,
-        server: &Origin,
-        addresses: &[SocketAddr],
-    ) -> Result<Connection, Fault> {
-        match self.contest(server, addresses).await? {
-            Winner::Streams(connection) => Ok(connection),
-            Winner::Http(_) => unreachable!("only HTTP falls back to plain TLS"),
-        }
-    }
-
-    /// Over QUIC if that works, and else over TCP.
-    async fn contest(&self, server: &Origin, addresses: &[SocketAddr]) -> Result<Winner, Fault> {
-        let over = async |carrier| {
-            self.connect(carrier, server, addresses)
-                .await
-                .map(Winner::Streams)
-        };
-        match self.transport {
-            TransportChoice::Auto => {}
-            TransportChoice::Tcpls => return over(Carrier::Tcpls).await,
-            _ => return over(Carrier::Quic).await,
-        }
-        let mut quic = pin!(over(Carrier::Quic));
-        let (over_tcp, chance) = tokio::select! {
-            biased;
-            outcome = &mut quic => return match outcome {
-                // Something else may hold the UDP port.
-                Err(Fault::Final(error)) if error.kind == Kind::Connect => {
-                    let over_tcp = self.over_tcp(server, addresses).await;
-                    over_tcp.and_then(|(outcome, _)| outcome.ok()).ok_or(error.into())
-                }
-                outcome => outcome,
-            },
-            answer = self.await_tcp(server, addresses) => answer,
-        };
-        // The server is up, so QUIC is worth a fresh try: its first packet may have been lost, or
-        // sent while the server was still starting.
-        let winner = tokio::select! {
-            Ok(winner) = quic => winner,
-            Ok(winner) = over(Carrier::Quic) => winner,
-            () = sleep(chance) => return over_tcp,
-        };
-        if let Ok(Winner::Streams(loser)) = over_tcp {
-            loser.close(0u32.into(), b"");
-        }
-        Ok(winner)
-    }
-
-    /// Knocks until something answers over TCP.
-    async fn await_tcp(
-        &self,
-        server: &Origin,
-        addresses: &[SocketAddr],
-    ) -> (Result<Winner, Fault>, Duration) {
-        loop {
-            sleep(limits::QUIC_HEAD_START).await;
-            if let Some(answer) = self.over_tcp(server, addresses).await {
-                return answer;
-            }
-        }
-    }
-
-    /// Tries TCPLS and then plain TLS. If anything answers, also says how long QUIC may still take.
-    async fn over_tcp(
-        &self,
-        server: &Origin,
-        addresses: &[SocketAddr],
-    ) -> Option<(Result<Winner, Fault>, Duration)> {
-        let tcpls = timeout(
-            limits::TCPLS_PATIENCE,
-            self.connect(Carrier::Tcpls, server, addresses),
-        );
-        let connector = match (tcpls.await, &self.tcp) {
-            (Ok(Ok(connection)), _) => {
-                return Some((
-                    Ok(Winner::Streams(connection)),
-                    limits::QUIC_CHANCE_AFTER_TCPLS,
-                ));
-            }
-            (_, Some(connector)) => connector,
-            // Another program may hold the TCP port, so only QUIC's failure would be conclusive.
-            (Ok(Err(Fault::Final(error))), None) => {
-                self.note_clue("TCP", &error);
-                return None;
-            }
-            (_, None) => return None,
-        };
-        let started = Instant::now();
-        let stream = connector.open(addresses).await;
-        let stream = stream
-            .inspect_err(|error| self.note_clue("TCP", error))
-            .ok()?;
-        let link = connector.secure(server, stream, started.elapsed()).await;
-        Some((
-            link.map(Winner::Http),
-            started.elapsed().max(limits::QUIC_SECOND_CHANCE),
-        ))
-    }
-
     /// One attempt over QUIC or TCPLS.
     async fn connect(
         &self,
@@ -424,44 +271,4 @@ impl Dialer {
             None => Endpoint::client(local).map(|endpoint| slot.get_or_init(|| endpoint)),
         }
     }
-}
-
-/// The server's addresses, with the families taking turns (RFC 8305, section 4).
-pub(crate) async fn resolve(server: &Origin) -> Result<Vec<SocketAddr>> {
-    let found = tokio::net::lookup_host((server.host.as_str(), server.port))
-        .await
-        .map_err(|error| {
-            let message = format!(
-                "cannot look up {}: {error}; check the host name",
-                server.host
-            );
-            Error::new(Kind::Connect, message)
-        })?;
-    let mut seen = [0, 0];
-    let mut ranked: Vec<_> = found
-        .map(|address| {
-            let turn = &mut seen[usize::from(address.is_ipv6())];
-            *turn += 1;
-            (*turn, address)
-        })
-        .collect();
-    ranked.sort_by_key(|(turn, _)| *turn);
-    Ok(ranked.into_iter().map(|(_, address)| address).collect())
-}
-
-/// Starts an attempt on each way in turn, without waiting for the one before to fail.
-pub(super) fn staggered<W: Copy, F: Future>(
-    ways: &[W],
-    attempt: impl Fn(W) -> F,
-) -> FuturesUnordered<impl Future<Output = F::Output>> {
-    let delayed = |(way, turn): (&W, u32)| {
-        let attempt = attempt(*way);
-        async move {
-            if turn > 0 {
-                sleep(limits::NEXT_ADDRESS_DELAY * turn).await;
-            }
-            attempt.await
-        }
-    };
-    ways.iter().zip(0..).map(delayed).collect()
 }

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::time::{Duration, Instant};
 
-use ebbtide::tls::Workload;
 use ebbtide::{Cipher, ConnectionStats, CryptoBackend, RecvStream, Version};
+use ebbtide_proto::internal::Workload;
 use rustix::time::{ClockId, clock_gettime};
 use rustls::crypto::aws_lc_rs::kx_group::X25519;
 use serde::Serialize;

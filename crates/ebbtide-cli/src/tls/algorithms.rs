@@ -53,7 +53,12 @@ fn standard<T>((name, level, built): (&'static str, u8, T)) -> Algorithm<T> {
 pub(crate) fn ciphers() -> Vec<Cipher> {
     let ciphers = Cipher::ALL.iter().copied();
     #[cfg(feature = "insecure-null-cipher")]
-    let ciphers = ciphers.chain(ebbtide::tls::InsecureCipher::ALL.map(Cipher::Insecure));
+    let ciphers = ciphers.chain(
+        ebbtide::tls::InsecureCipher::ALL
+            .iter()
+            .copied()
+            .map(Cipher::Insecure),
+    );
     ciphers.collect()
 }
 

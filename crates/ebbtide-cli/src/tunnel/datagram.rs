@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use ebbtide::{Connection, PathStats};
+use ebbtide_h3::internal::take_varint;
 use ebbtide_h3::{
-    Capsule, CapsuleReceiver, CapsuleSender, Code, DatagramSender, Error, ErrorKind, Tunnel, varint,
+    Capsule, CapsuleReceiver, CapsuleSender, Code, DatagramSender, Error, ErrorKind, Tunnel,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::sleep_until;
@@ -247,7 +248,7 @@ impl Inlet {
         {
             let mut payload = &datagram[..];
             let is_agreed = self.may_number.load(Relaxed);
-            let number = match varint::take(&mut payload) {
+            let number = match take_varint(&mut payload) {
                 Some(context) if context == PLAIN.into() => None,
                 Some(context) if context == NUMBERED.into() && is_agreed && payload.len() >= 2 => {
                     Some(payload.get_u16())

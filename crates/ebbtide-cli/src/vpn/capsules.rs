@@ -4,7 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use bytes::{Buf, BufMut, BytesMut};
 use ebbtide::VarInt;
-use ebbtide_h3::{Capsule, varint};
+use ebbtide_h3::Capsule;
+use ebbtide_h3::internal::{put_varint, take_varint};
 use ipnet::IpNet;
 
 use super::packet::put_ip;
@@ -76,14 +77,14 @@ pub(super) fn advertise(ranges: &[Range]) -> Capsule {
 
 impl Address {
     fn take(input: &mut &[u8]) -> Option<Self> {
-        let request = varint::take(input)?;
+        let request = take_varint(input)?;
         let version = input.try_get_u8().ok()?;
         let prefix = IpNet::new(take_ip(input, version)?, input.try_get_u8().ok()?).ok()?;
         (prefix == prefix.trunc()).then_some(Self { request, prefix })
     }
 
     fn put(&self, out: &mut BytesMut) {
-        varint::put(out, self.request);
+        put_varint(out, self.request);
         out.put_u8(version(self.prefix.addr()));
         put_ip(out, self.prefix.addr());
         out.put_u8(self.prefix.prefix_len());

@@ -25,7 +25,7 @@ const MOST_COST: f64 = 32.0;
 /// Refines the default controller and scheduler, and leaves any others alone.
 pub(crate) fn tune(transport: &mut TransportConfig, common: &CommonArgs) {
     if matches!(common.cc, CongestionChoice::Cubic) {
-        transport.congestion_controller(|start| {
+        transport.custom_congestion(|start| {
             let mut start = *start;
             start.mtu = FULL_PAYLOAD;
             Algorithm::Cubic.build(&start)

@@ -90,7 +90,7 @@ fn the_more_urgent_response_ends_first() {
                     &net.connect().await,
                     &mut calls,
                     signal,
-                    Priority::new(urgency, false),
+                    Priority::new(urgency),
                 )
                 .await;
                 assert_eq!(won, wins, "{signal:?}, urgency {urgency}");

@@ -105,8 +105,7 @@ impl ClientConfig {
     /// What to connect over; QUIC by default. [`Carrier::Tls`] offers only the protocols of
     /// [`allow_plain_tls`](crate::tcpls::Config::allow_plain_tls).
     ///
-    /// Without tokio, it is for the caller to make a [`Session`](crate::tcpls::Session) rather
-    /// than a [`Connection`](crate::Connection).
+    /// Only the `ebbtide` crate heeds this. The sans-I/O endpoint always speaks QUIC.
     pub fn carrier(&mut self, carrier: Carrier) -> &mut Self {
         self.carrier = carrier;
         self

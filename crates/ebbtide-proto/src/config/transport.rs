@@ -168,11 +168,11 @@ impl TransportConfig {
 
     /// The congestion controller; CUBIC by default.
     pub fn congestion(&mut self, algorithm: Algorithm) -> &mut Self {
-        self.congestion_controller(move |start| algorithm.build(start))
+        self.custom_congestion(move |start| algorithm.build(start))
     }
 
     /// A congestion controller of your own, built for each new path.
-    pub fn congestion_controller(
+    pub fn custom_congestion(
         &mut self,
         build: impl Fn(&Start) -> Box<dyn Controller> + Send + Sync + 'static,
     ) -> &mut Self {
@@ -251,12 +251,6 @@ impl TransportConfig {
     /// keeps peers and networks from relying on them. On by default.
     pub fn grease(&mut self, enabled: bool) -> &mut Self {
         self.grease = enabled;
-        self
-    }
-
-    /// Whether to tell VReverso peers that we need none of quiceh's sender rules. On by default.
-    pub fn relaxed_reverso(&mut self, enabled: bool) -> &mut Self {
-        self.relaxed_reverso = enabled;
         self
     }
 

@@ -47,7 +47,7 @@ pub enum InsecureCipher {
 
 impl InsecureCipher {
     /// Every one of them.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: &[Self] = &[
         Self::Null,
         Self::NullAesHeaders,
         Self::NullChaCha20Headers,
@@ -109,8 +109,8 @@ impl InsecureCipher {
     }
 
     pub(super) fn suite(self) -> SupportedCipherSuite {
-        static SUITES: LazyLock<[Tls13CipherSuite; 7]> =
-            LazyLock::new(|| InsecureCipher::ALL.map(InsecureCipher::build_suite));
+        static SUITES: LazyLock<Vec<Tls13CipherSuite>> =
+            LazyLock::new(|| Vec::from_iter(InsecureCipher::ALL.iter().map(|it| it.build_suite())));
         SupportedCipherSuite::Tls13(&SUITES[self as usize])
     }
 

@@ -333,7 +333,12 @@ impl Session {
 pub(super) fn cipher_of(suite: CipherSuite) -> Option<Cipher> {
     let ciphers = Cipher::ALL.iter().copied();
     #[cfg(feature = "insecure-null-cipher")]
-    let ciphers = ciphers.chain(super::insecure::InsecureCipher::ALL.map(Cipher::Insecure));
+    let ciphers = ciphers.chain(
+        super::insecure::InsecureCipher::ALL
+            .iter()
+            .copied()
+            .map(Cipher::Insecure),
+    );
     { ciphers }.find(|cipher| cipher.suite().suite() == suite)
 }
 

@@ -14,8 +14,6 @@ const HEADER_LEN: usize = 16;
 const FIELDS_LEN: usize = 6;
 
 /// One batch of packets, on which to time the calls that a bulk transfer makes to the cipher.
-///
-/// It serves `ebbtide crypto`, and may change in any release.
 pub struct Workload {
     keys: Keys,
     size: usize,

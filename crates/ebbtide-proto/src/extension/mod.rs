@@ -49,7 +49,7 @@ pub const VERSION: u32 = 1;
 
 /// The transport parameter in which each end lists the [agreements](Definition::agreement) that it
 /// supports, each after its length.
-pub const SUPPORTED_PLUGINS: u64 = 0xebb7_1de8;
+pub(crate) const AGREEMENTS: u64 = 0xebb7_1de8;
 
 /// One connection's instance of an extension.
 pub trait Extension: Send + 'static {

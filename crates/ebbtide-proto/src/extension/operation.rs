@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::SUPPORTED_PLUGINS;
+use super::AGREEMENTS;
 use crate::VarInt;
 
 /// Where a hook is attached to an operation.
@@ -257,7 +257,7 @@ fn is_core_parameter(id: u64) -> bool {
     is_reserved
         || matches!(
             id,
-            0..=0x11 | 0x20 | 0x3e | 0x2ab2 | 0xff04_de1b | 0xebb7_1de0..=SUPPORTED_PLUGINS
+            0..=0x11 | 0x20 | 0x3e | 0x2ab2 | 0xff04_de1b | 0xebb7_1de0..=AGREEMENTS
         )
 }
 

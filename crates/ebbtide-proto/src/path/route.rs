@@ -8,7 +8,7 @@ use super::ids::RemoteId;
 use crate::limits::{AMPLIFICATION_FACTOR, PATH_CHALLENGES, PATH_RESPONSES};
 
 /// The two ends of a datagram.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Addresses {
     /// Our end. An unspecified IP address leaves the choice to the operating system.
     pub local: SocketAddr,

@@ -39,6 +39,7 @@ impl fmt::Display for PathId {
 
 /// How a path should be used.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum PathStatus {
     /// For any data.
     #[default]

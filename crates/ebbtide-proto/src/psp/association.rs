@@ -1,6 +1,7 @@
 //! What a receiver gives a sender.
 
 use std::fmt;
+use std::ops::Deref;
 
 use zeroize::Zeroizing;
 
@@ -41,8 +42,9 @@ impl Association {
         &self.key
     }
 
-    /// The version's number, the SPI and the key: 21 or 37 bytes, for a secure channel.
-    pub fn to_bytes(&self) -> Zeroizing<Vec<u8>> {
+    /// The version's number, the SPI and the key: 21 or 37 bytes, for a secure channel. They are
+    /// wiped when dropped.
+    pub fn to_bytes(&self) -> impl Deref<Target = Vec<u8>> + Send + Sync + use<> {
         let spi = self.spi.get().to_be_bytes();
         Zeroizing::new([&[self.version.number()][..], &spi, &self.key].concat())
     }

@@ -157,7 +157,7 @@ impl Endpoint {
         self.server = config.map(Arc::new);
     }
 
-    /// A handle that no connection has, for a [session](crate::tcpls::Session) that is kept beside them.
+    /// A handle that no connection has, for a TCPLS session that is kept beside them.
     pub fn reserve_handle(&mut self) -> ConnectionHandle {
         self.next_handle += 1;
         ConnectionHandle(self.next_handle - 1)

@@ -111,7 +111,7 @@ pub enum Policy {
 
 impl Policy {
     /// All of them, the default first.
-    pub const ALL: [Self; 4] = [
+    pub const ALL: &[Self] = &[
         Self::LowestRtt,
         Self::RoundRobin,
         Self::Redundant,
@@ -149,7 +149,7 @@ impl FromStr for Policy {
     type Err = UnknownPolicy;
 
     fn from_str(name: &str) -> Result<Self, UnknownPolicy> {
-        let mut all = Self::ALL.into_iter();
+        let mut all = Self::ALL.iter().copied();
         all.find(|policy| policy.name() == name)
             .ok_or(UnknownPolicy)
     }
@@ -157,6 +157,6 @@ impl FromStr for Policy {
 
 /// A name that no [`Policy`] has.
 #[derive(Debug, Clone, PartialEq, Eq, Error)]
-#[error("the schedulers are {}", Policy::ALL.map(Policy::name).join(", "))]
+#[error("the schedulers are {}", Vec::from_iter(Policy::ALL.iter().map(|it| it.name())).join(", "))]
 #[non_exhaustive]
 pub struct UnknownPolicy;

@@ -58,7 +58,7 @@ fn backup_waits_for_the_oldest_path_until_it_fails() {
 
 #[test]
 fn every_policy_keeps_off_backups_and_unproven_paths() {
-    for policy in Policy::ALL {
+    for &policy in Policy::ALL {
         let (mut scheduler, mut paths) = (policy.build(), paths([0, 0, 30]));
         (paths[0].health, paths[1].status) = (PathHealth::Validating, PathStatus::Backup);
         assert_eq!(picked(&mut *scheduler, &paths), Some(2), "{policy}");

@@ -176,7 +176,7 @@ impl Streams {
     }
 
     /// Whether the peer opened a stream before the handshake completed, in 0-RTT packets.
-    pub fn is_early(&self, id: StreamId) -> bool {
+    pub fn is_0rtt(&self, id: StreamId) -> bool {
         let early = self.remote[id.dir() as usize].early;
         id.initiator() != self.side
             && early.is_none_or(|count| self.numbering.ordinal(id) < Some(count))

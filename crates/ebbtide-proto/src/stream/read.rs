@@ -66,7 +66,7 @@ impl Streams {
     }
 
     /// Puts back the bytes that were read last, for a layer that read ahead. They are copied.
-    pub fn unread(&mut self, id: StreamId, bytes: &[u8]) -> Result<(), ReadError> {
+    pub(crate) fn unread(&mut self, id: StreamId, bytes: &[u8]) -> Result<(), ReadError> {
         let stream = self
             .receiver
             .streams

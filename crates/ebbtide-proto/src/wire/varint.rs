@@ -75,4 +75,5 @@ impl fmt::Display for VarInt {
 /// A value of 2^62 or more was given for a [`VarInt`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("the value does not fit in 62 bits")]
+#[non_exhaustive]
 pub struct VarIntBoundsExceeded;

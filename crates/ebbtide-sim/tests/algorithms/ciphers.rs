@@ -93,8 +93,8 @@ mod insecure_build {
 
     use super::*;
 
-    fn insecure() -> [Cipher; 7] {
-        InsecureCipher::ALL.map(Cipher::Insecure)
+    fn insecure() -> impl Iterator<Item = Cipher> {
+        InsecureCipher::ALL.iter().copied().map(Cipher::Insecure)
     }
 
     fn agreed(cipher: Cipher) -> Ends {

@@ -136,7 +136,7 @@ fn one_packet_may_be_thousands_of_places_late() {
 #[test]
 fn we_never_ask_a_peer_to_wait_for_more_than_128_packets() {
     let rig = Rig::new(Version::V1, Side::Server);
-    let rig = rig.with(|config| config.congestion_controller(|_| Box::new(Reckless)));
+    let rig = rig.with(|config| config.custom_congestion(|_| Box::new(Reckless)));
     let requests = rig.real(Kind::OneRtt).frames(ACK_FREQUENCY);
     assert_eq!(requests.iter().map(|f| f.numbers[1]).max(), Some(128));
 }
@@ -163,7 +163,7 @@ impl Controller for Reckless {
 #[test]
 fn the_record_of_packets_that_are_never_acknowledged() {
     let rig = Rig::new(Version::V1, Side::Server);
-    let rig = rig.with(|config| config.congestion_controller(|_| Box::new(Reckless)));
+    let rig = rig.with(|config| config.custom_congestion(|_| Box::new(Reckless)));
     let mut rig = rig.bare();
     let (mut now, target, mut buffer) = (rig.sim.now, rig.target(), [0; 1500]);
     for _ in 0..140_000 {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::Bytes;
+use ebbtide_proto::internal::TransportConfigExt;
 use ebbtide_proto::{Dir, Side, StreamId, Version, WhenFull};
 use ebbtide_sim::{Pair, Transfer};
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use ebbtide_proto::congestion::Algorithm;
+use ebbtide_proto::internal::TransportConfigExt;
 use ebbtide_proto::{Dir, ReadError, Side, Version, WhenFull};
 use ebbtide_sim::{Admission, Conditions, EcnBehaviour, Identity, Pair, Sim, Transfer, content};
 use fastrand::Rng;

@@ -172,12 +172,10 @@ fn a_controller_of_the_users_own_sets_the_pace_and_hears_the_outcome() {
         let (acked, lost) = (Arc::<AtomicU64>::default(), Arc::<AtomicU64>::default());
         let counters = (acked.clone(), lost.clone());
         sim.transport(|config| {
-            config
-                .max_udp_payload(1452)
-                .congestion_controller(move |_| {
-                    let (acked, lost) = counters.clone();
-                    Box::new(FixedRate { acked, lost })
-                })
+            config.max_udp_payload(1452).custom_congestion(move |_| {
+                let (acked, lost) = counters.clone();
+                Box::new(FixedRate { acked, lost })
+            })
         });
         let pair = settled(&mut sim);
         sim.down.conditions.loss = 0.1;

@@ -1,6 +1,7 @@
 //! Unreliable datagrams (RFC 9221).
 
 use bytes::Bytes;
+use ebbtide_proto::internal::TransportConfigExt;
 use ebbtide_proto::{Event, SendDatagramError, Side, Version, WhenFull};
 use ebbtide_sim::{Conditions, Pair, Sim, Transfer};
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ebbtide_proto::congestion::Algorithm;
+use ebbtide_proto::internal::TransportConfigExt;
 use ebbtide_proto::{CryptoBackend, Side, Version};
 use ebbtide_sim::{Conditions, Sim, Transfer};
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ebbtide_proto::internal::TransportConfigExt;
 use ebbtide_proto::scheduler::Policy;
 use ebbtide_proto::{
     ConnectionError, CryptoBackend, Dir, Event, PathClosure, PathError, PathHealth, PathId,

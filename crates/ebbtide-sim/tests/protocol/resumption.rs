@@ -34,7 +34,7 @@ fn take_request(sim: &mut Sim, id: StreamId) -> bool {
     assert_eq!(server.streams().accept(Dir::Bi), Some(id));
     assert!(drain(server, id) == (content(id, 0, REQUEST).to_vec(), None));
     assert_eq!(server.streams().accept(Dir::Bi), None);
-    server.streams().is_early(id)
+    server.streams().is_0rtt(id)
 }
 
 fn accepted(sim: &mut Sim, pair: Pair) -> [bool; 2] {
@@ -100,7 +100,7 @@ fn early_data_is_answered_in_one_round_trip_and_the_server_can_tell_that_it_was_
         sim.run_for(RTT);
         let streams = sim.end(pair, Side::Server).streams();
         assert_eq!(streams.accept(Dir::Bi), Some(later));
-        assert!(streams.is_early(id) && !streams.is_early(later));
+        assert!(streams.is_0rtt(id) && !streams.is_0rtt(later));
     }
 }
 

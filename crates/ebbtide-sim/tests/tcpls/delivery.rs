@@ -56,7 +56,7 @@ fn one_write_holds_as_many_records_as_fit() {
 
 #[test]
 fn every_scheduler_delivers_over_three_connections() {
-    for (seed, policy) in (0..).zip(Policy::ALL) {
+    for (seed, &policy) in (0..).zip(Policy::ALL) {
         let mut net = Setup::new()
             .transport(|config| {
                 config

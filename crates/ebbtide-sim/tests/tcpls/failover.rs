@@ -32,7 +32,7 @@ fn cut_at_random(seed: u64) -> usize {
     let setup = Setup::new().transport(|config| {
         config
             .tcpls(records)
-            .scheduler(rng.choice(Policy::ALL).unwrap())
+            .scheduler(*rng.choice(Policy::ALL).unwrap())
             .crypto_backend(
                 [CryptoBackend::AwsLc, CryptoBackend::Ring][usize::from(seed.is_multiple_of(4))],
             )

@@ -111,7 +111,7 @@ fn early_data_arrives_before_the_handshake_completes() {
     assert!(net.client().has_early_keys());
     let mut traffic = Traffic::new(&mut net, Side::Client, &[300]);
     traffic.finish(&mut net);
-    assert!(net.server().is_handshaking() && net.server().streams().is_early(traffic.ids[0]));
+    assert!(net.server().is_handshaking() && net.server().streams().is_0rtt(traffic.ids[0]));
     net.wait(ms(30));
     for side in [Side::Client, Side::Server] {
         assert!(net.end(side).handshake_info().unwrap().early_data_accepted);

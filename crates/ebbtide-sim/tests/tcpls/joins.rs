@@ -4,8 +4,9 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ebbtide_proto::internal::tcpls::{Action, Purpose};
 use ebbtide_proto::rustls::{self, AlertDescription, Error};
-use ebbtide_proto::tcpls::{Action, Notice, Purpose};
+use ebbtide_proto::tcpls::Notice;
 
 use ebbtide_proto::{PathStatus, ServerConfig};
 use ebbtide_sim::Identity;

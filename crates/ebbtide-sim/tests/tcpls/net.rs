@@ -6,9 +6,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use ebbtide_proto::tcpls::{
-    self, Acceptor, Action, Attempt, Notice, Purpose, Session, SocketId, TcpInfo,
-};
+use ebbtide_proto::internal::tcpls::{Acceptor, Action, Attempt, Purpose, Session, SocketId};
+use ebbtide_proto::tcpls::{self, Notice, TcpInfo};
 use ebbtide_proto::{
     Addresses, ClientConfig, ConnectionError, Endpoint, EndpointConfig, Event, PathId, PathStatus,
     ServerConfig, Side, TransportConfig,

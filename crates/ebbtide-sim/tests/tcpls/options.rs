@@ -1,7 +1,8 @@
 //! Options, echoes and the detection of middleboxes.
 
 use aws_lc_rs::digest::{SHA256, digest};
-use ebbtide_proto::tcpls::{Action, Middlebox, Notice, OptionError, TcpOption};
+use ebbtide_proto::internal::tcpls::Action;
+use ebbtide_proto::tcpls::{Middlebox, Notice, OptionError, TcpOption};
 use ebbtide_proto::{PathId, Side};
 
 use crate::net::{Fault, Net, Setup, ms};

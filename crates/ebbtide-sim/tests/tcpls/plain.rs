@@ -3,7 +3,8 @@
 use std::io;
 use std::time::Instant;
 
-use ebbtide_proto::tcpls::{Action, Carrier, Session, SocketId};
+use ebbtide_proto::internal::tcpls::{Action, Session, SocketId};
+use ebbtide_proto::tcpls::Carrier;
 use ebbtide_proto::{ConnectionError, Dir, ReadError, StreamId};
 
 use crate::net::{Setup, ms, route, settings};

@@ -1,6 +1,7 @@
 //! What a server does with a client that breaks the rules, or stretches them.
 
-use ebbtide_proto::tcpls::{Action, Notice, SocketId};
+use ebbtide_proto::internal::tcpls::{Action, SocketId};
+use ebbtide_proto::tcpls::Notice;
 use ebbtide_proto::{ConnectionError, CryptoBackend, TransportErrorCode as Code};
 
 use crate::net::Setup;

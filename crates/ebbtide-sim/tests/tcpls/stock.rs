@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use aws_lc_rs::hmac;
 use ebbtide_proto::Endpoint;
+use ebbtide_proto::internal::tcpls::{Acceptor, Action, Attempt, MAX_RECORD, Session, SocketId};
 use ebbtide_proto::rustls::crypto::CryptoProvider;
 use ebbtide_proto::rustls::{self, ConfigBuilder, WantsVerifier};
-use ebbtide_proto::tcpls::{Acceptor, Action, Attempt, MAX_RECORD, Session, SocketId};
 use ebbtide_sim::Identity;
 
 use crate::net::{Setup, route};

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ebbtide_proto::Addresses;
-use ebbtide_proto::tcpls::{Acceptor, Action, Attempt, Purpose, Session, SessionId, SocketId};
+use ebbtide_proto::internal::tcpls::{
+    Acceptor, Action, Attempt, Purpose, Session, SessionId, SocketId,
+};
 use socket2::SockRef;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use ebbtide_proto::tcpls::OptionId;
+use ebbtide_proto::internal::tcpls::OptionId;
 use socket2::SockRef;
 use tokio::task::JoinHandle;
 

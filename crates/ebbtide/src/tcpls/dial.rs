@@ -9,7 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use ebbtide_proto::Addresses;
-use ebbtide_proto::tcpls::Session;
+use ebbtide_proto::internal::tcpls::Session;
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpSocket;
 use tokio::time::{Instant, sleep};
@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep};
 use super::inbox::Inbox;
 use super::wire::Wire;
 use super::{TcpCore, addresses_of, kernel, start};
+use crate::internal::by_turns;
 use crate::shared::{ConnectionShared, EndpointShared};
-use crate::socket::canonical;
 use crate::{
     ClientConfig, ConnectError, Connecting, Endpoint, PathError, PathId, PathOptions, Side, lock,
     now,
@@ -58,7 +58,7 @@ pub(crate) fn connect(
     addresses: &[SocketAddr],
     server_name: &str,
 ) -> Result<Connecting, ConnectError> {
-    let remotes = by_turns(addresses);
+    let remotes = by_turns(addresses.iter().copied());
     let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
     let addresses = Addresses {
         local: options.local.unwrap_or(nowhere),
@@ -118,21 +118,6 @@ impl TcpCore {
             .map(|(_, options)| options.clone())
             .unwrap_or_default()
     }
-}
-
-/// RFC 8305 §4.
-fn by_turns(addresses: &[SocketAddr]) -> Vec<SocketAddr> {
-    let mut turns = [0, 0];
-    let mut rank = |address: SocketAddr| {
-        turns[usize::from(address.is_ipv6())] += 1;
-        (turns[usize::from(address.is_ipv6())], address)
-    };
-    let mut ranked: Vec<_> = addresses
-        .iter()
-        .map(|address| rank(canonical(*address)))
-        .collect();
-    ranked.sort_by_key(|(turn, _)| *turn);
-    ranked.into_iter().map(|(_, address)| address).collect()
 }
 
 /// Connects to the first of `remotes` that answers.
@@ -197,19 +182,4 @@ async fn dial(
         Wire::new(stream, Side::Client, Inbox::default())?,
         addresses,
     ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_families_take_turns_starting_with_the_first() {
-        let parse = |texts: [&str; 4]| texts.map(|text| text.parse::<SocketAddr>().unwrap());
-        let given = parse(["[::1]:1", "[::1]:2", "[::1]:3", "[::ffff:127.0.0.1]:4"]);
-        assert_eq!(
-            by_turns(&given),
-            parse(["[::1]:1", "127.0.0.1:4", "[::1]:2", "[::1]:3"])
-        );
-    }
 }

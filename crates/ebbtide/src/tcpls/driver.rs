@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use ebbtide_proto::tcpls::{Action, MAX_RECORD, SocketId};
+use ebbtide_proto::internal::tcpls::{Action, MAX_RECORD, SocketId};
 use tokio::time::Sleep;
 
 use super::controller::Controller;

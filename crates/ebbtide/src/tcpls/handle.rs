@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebbtide_proto::tcpls::Session;
+use ebbtide_proto::internal::tcpls::Session;
 use ebbtide_proto::{self as proto, Carrier};
 
 use super::{Notice, OptionError, PathDetails, TcpOption};

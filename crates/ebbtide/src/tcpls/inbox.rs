@@ -3,7 +3,7 @@
 //! Nothing in it is ever moved. A record that crosses the end of the usual room is finished in room
 //! kept beyond that, and reading then starts over at the front.
 
-use ebbtide_proto::tcpls::{MAX_RECORD, record_len};
+use ebbtide_proto::internal::tcpls::{MAX_RECORD, record_len};
 
 const HEADER: usize = 5;
 const SMALLEST: usize = 4 << 10;

@@ -32,7 +32,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
 
-use ebbtide_proto::tcpls::{Acceptor, Session, SessionId, SocketId};
+use ebbtide_proto::internal::tcpls::{Acceptor, Session, SessionId, SocketId};
 use ebbtide_proto::{self as proto, Addresses, ConnectionHandle};
 use rustc_hash::FxHashMap;
 use tokio::runtime;

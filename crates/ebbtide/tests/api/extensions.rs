@@ -51,12 +51,16 @@ fn a_call_wakes_the_driver_and_a_message_wakes_its_reader() {
         assert_eq!(pair.client.extensions(), ["notes", "late"]);
 
         let server = pair.server.clone();
-        let reader = parked(async move { server.extension_message("notes").await }).await;
+        let reader = parked(async move { server.read_extension_message("notes").await }).await;
         pair.client.call_extension("notes.send", b"hello").unwrap();
         assert_eq!(reader.await.unwrap().unwrap(), "hello");
 
         pair.client.call_extension("notes.send", b"").unwrap_err();
-        let reason = pair.server.extension_message("notes").await.unwrap_err();
+        let reason = pair
+            .server
+            .read_extension_message("notes")
+            .await
+            .unwrap_err();
         let expected = "extension notes failed in notes.send: an empty note";
         assert!(reason.to_string().ends_with(expected), "{reason}");
     });

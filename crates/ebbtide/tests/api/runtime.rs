@@ -129,12 +129,10 @@ fn nothing_is_left_once_every_handle_is_gone() {
         let (mut send, recv) = pair.stream().await;
         let data = payload(MIB);
         send.write_chunk(data.clone()).await.unwrap();
-        let priority = send.priority_handle();
         pair.client.close(code(0), b"");
         assert!(!socket.is_released());
         drop((pair, send, recv));
         until(|| socket.is_released() && data.is_unique()).await;
-        priority.set_priority(1);
 
         let unused = Faulty::new();
         drop(Setup::new().endpoint_on(&unused));

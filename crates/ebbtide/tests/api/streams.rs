@@ -158,7 +158,7 @@ fn a_stream_of_higher_priority_overtakes() {
         let pair = Setup::new().window(4 * MIB).pair().await;
         let (low, mut low_recv) = pair.stream().await;
         let (high, high_recv) = pair.stream().await;
-        high.priority_handle().set_priority(1);
+        high.set_priority(1);
         // Neither write waits, so both are queued before anything leaves.
         send_all(low, payload(60 * KIB)).await;
         send_all(high, payload(500 * KIB)).await;

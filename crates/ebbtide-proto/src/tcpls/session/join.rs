@@ -144,7 +144,7 @@ impl Session {
         }
     }
 
-    /// Takes on a connection whose [`Purpose`](crate::tcpls::Purpose) is to join this session, and
+    /// Takes on a connection whose [`Purpose`](crate::tcpls::attempt::Purpose) is to join this session, and
     /// names its socket. A refusal changes nothing, and holds what to write before closing it.
     pub fn join(&mut self, now: Instant, attempt: Attempt) -> Result<SocketId, Vec<u8>> {
         let Some((join, number, proof)) = self.admit(now, &attempt) else {

@@ -48,7 +48,7 @@ mod transmit;
 /// A DATAGRAM frame's type and length at their longest.
 const DATAGRAM_FIELDS: usize = 1 + 4;
 
-/// One TCPLS session, or one plain TLS connection. See the [module](super) for how to drive it.
+/// One TCPLS session, or one plain TLS connection. See the [module](crate::internal::tcpls) for how to drive it.
 ///
 /// Where a method has the name of one of [`Connection`](crate::Connection)'s, it does the same.
 pub struct Session {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::Connection;
 use crate::error::{Code, TransportError};
 use crate::extension::table::{Extensions, Reported, State};
-use crate::extension::{AttachError, Definition, Fault, Operation, SUPPORTED_PLUGINS};
+use crate::extension::{AGREEMENTS, AttachError, Definition, Fault, Operation};
 use crate::limits::{EXTENSION_PARAMETER_BYTES, EXTENSIONS};
 use crate::wire::cursor::{Forward, Reader, Sink};
 use crate::wire::params::Params;
@@ -100,7 +100,7 @@ impl Connection {
             value.prefixed(identifier.as_bytes());
         }
         if !value.is_empty() {
-            out.varint(SUPPORTED_PLUGINS);
+            out.varint(AGREEMENTS);
             out.prefixed(&value);
         }
         for id in extensions.parameters() {
@@ -135,10 +135,10 @@ impl Connection {
             let mut from: Forward = Reader(encoded);
             std::iter::from_fn(move || Some((from.varint()?, from.prefixed()?)))
         };
-        let list = parameters().find(|(id, _)| *id == SUPPORTED_PLUGINS);
+        let list = parameters().find(|(id, _)| *id == AGREEMENTS);
         let mut list: Forward = Reader(list.map_or(&[][..], |(_, value)| value));
         while !list.is_empty() {
-            let theirs = list.prefixed().ok_or_else(|| invalid(SUPPORTED_PLUGINS))?;
+            let theirs = list.prefixed().ok_or_else(|| invalid(AGREEMENTS))?;
             for slot in &mut extensions.slots {
                 let ours = slot.definition.0.agreement.as_ref();
                 if slot.state == State::Offered && ours.map(String::as_bytes) == Some(theirs) {
