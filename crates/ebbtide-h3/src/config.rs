@@ -1,6 +1,9 @@
 use std::time::Duration;
 
-use crate::limits;
+use bytes::BytesMut;
+use ebbtide::{ServerConfig, Side};
+
+use crate::{limits, settings};
 
 /// HTTP/3 settings for a client or a server.
 ///
@@ -75,6 +78,14 @@ impl Config {
     pub fn early_requests(&mut self, policy: EarlyRequests) -> &mut Self {
         self.early_requests = policy;
         self
+    }
+
+    /// Has `transport` accept 0-RTT, from those clients whose tickets were issued under the
+    /// settings that this configuration announces (RFC 9114 section 7.2.4.2). Call it last.
+    pub fn accept_early_data(&self, transport: &mut ServerConfig) {
+        let mut frame = BytesMut::new();
+        settings::put_frame(&mut frame, self.clone().grease(false), Side::Server);
+        transport.early_data(true).early_data_context(&frame);
     }
 }
 

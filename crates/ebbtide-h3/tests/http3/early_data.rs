@@ -209,3 +209,39 @@ fn a_request_that_a_proxy_received_early_is_treated_as_early() {
         );
     });
 }
+
+#[test]
+fn early_data_is_accepted_only_under_the_settings_of_its_ticket() {
+    run_on_each_carrier(async || {
+        for (later, accepted) in [
+            (Config::default(), true),
+            (config(|c| c.grease(false)), true),
+            (config(|c| c.qpack_table_capacity(0)), false),
+            (config(|c| c.max_field_section_size(1000)), false),
+            (config(|c| c.datagrams(false)), false),
+        ] {
+            // Clones share the server's sessions, and the client's tickets.
+            let (server, mut client) = quic_configs();
+            client.early_data(true);
+            let visit = async |settings: Config| {
+                let mut server = server.clone();
+                settings.accept_early_data(&mut server);
+                let net = Net::with((server, client.clone()));
+                net.serve(settings, axum::Router::new().fallback(async || ""));
+                let connecting = net.client.connect(net.address(), "localhost").unwrap();
+                let quic = match connecting.into_0rtt().await {
+                    Ok(early) => early,
+                    Err(connecting) => connecting.await.unwrap(),
+                };
+                let client = ClientConnection::new(quic.clone(), Config::default());
+                fetch(&client, "/").await.unwrap();
+                quic.established().await.unwrap();
+                let info = quic.handshake_info().unwrap();
+                client.shutdown().await;
+                info.early_data_accepted
+            };
+            assert!(!visit(Config::default()).await);
+            assert_eq!(visit(later).await, accepted);
+        }
+    });
+}

@@ -7,8 +7,8 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use super::{ConfigError, TransportConfig};
-use crate::crypto::compression;
 use crate::crypto::provider::{check_chain_size, provider, server_config};
+use crate::crypto::{compression, resumption};
 use crate::limits::{CONNECTIONS, HANDSHAKES};
 use crate::{SharedKeys, Version};
 
@@ -75,6 +75,15 @@ impl ServerConfig {
     /// always refused.
     pub fn early_data(&mut self, enabled: bool) -> &mut Self {
         Arc::make_mut(&mut self.tls).max_early_data_size = if enabled { u32::MAX } else { 0 };
+        self
+    }
+
+    /// Ties the sessions in the store to `context`: those settings of the application protocol that
+    /// a client may remember and rely on in 0-RTT. Under another context, it gets a full handshake.
+    ///
+    /// A second call adds to the context.
+    pub fn early_data_context(&mut self, context: &[u8]) -> &mut Self {
+        resumption::bind_sessions(Arc::make_mut(&mut self.tls), context);
         self
     }
 

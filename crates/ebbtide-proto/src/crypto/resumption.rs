@@ -208,6 +208,16 @@ pub(super) fn label_tickets(config: &mut rustls::ServerConfig, presented: Label,
     });
 }
 
+/// Leaves a ticketer alone, since its tickets never allow 0-RTT.
+pub(crate) fn bind_sessions(config: &mut rustls::ServerConfig, context: &[u8]) {
+    let label = hash_label(&[context]);
+    config.session_storage = Arc::new(Labelled {
+        inner: config.session_storage.clone(),
+        presented: label,
+        issued: label,
+    });
+}
+
 pub(super) fn label(version: Version, limits: [u64; 8]) -> Label {
     label_of(version.number(), limits)
 }
@@ -218,11 +228,17 @@ pub(crate) fn tcp_label(limits: [u64; 8]) -> Label {
 }
 
 fn label_of(version: u32, limits: [u64; 8]) -> Label {
+    hash_label(&[
+        &version.to_be_bytes(),
+        limits.map(u64::to_be_bytes).as_flattened(),
+    ])
+}
+
+fn hash_label(parts: &[&[u8]]) -> Label {
     use aws_lc_rs::digest::{Context, SHA256};
 
     let mut hash = Context::new(&SHA256);
-    hash.update(&version.to_be_bytes());
-    hash.update(limits.map(u64::to_be_bytes).as_flattened());
+    parts.iter().for_each(|part| hash.update(part));
     *hash
         .finish()
         .as_ref()
