@@ -80,6 +80,14 @@ impl Fault {
     pub(super) fn of_tcp(server: &Origin, error: &io::Error) -> Self {
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(error) => Self::Final(tls::explain(&server.to_string(), error)),
+            // rustls has no type for this.
+            None if error.to_string() == "message buffer full" => {
+                let message = format!(
+                    "{server} sent a TLS handshake over 64 KiB, the limit for HTTP/2 and 1.1; give \
+                     it a shorter chain, or let QUIC through"
+                );
+                Self::Final(Error::new(Kind::Certificate, message))
+            }
             None => Self::lost(server, error),
         }
     }

@@ -22,7 +22,7 @@ use super::{Origin, Url};
 use crate::args::{ClientArgs, CommonArgs};
 use crate::error::{Error, Kind, Result};
 use crate::files::folder;
-use crate::protocol::{Body, Entry, LISTING_VERSION, Listing};
+use crate::protocol::{Body, Entry, LISTING_VERSION, Listing, version_of};
 use crate::{console, limits};
 
 pub(super) const USER_AGENT: &str = concat!("ebbtide/", env!("CARGO_PKG_VERSION"));
@@ -190,12 +190,15 @@ impl Session {
             json = self.listing_within(url, limits::LISTING_BYTES).await?;
         }
         let json = json.ok_or_else(|| unusable("has too large a listing; split the folder"))?;
-        let listing: Listing = serde_json::from_slice(&json).map_err(|_| {
-            unusable("gives no folder listing; -r needs a folder on `ebbtide serve`")
-        })?;
-        if listing.version != LISTING_VERSION {
-            return Err(unusable("lists folders in a newer format; upgrade ebbtide"));
-        }
+        let listing = serde_json::from_slice::<Listing>(&json).ok();
+        let Some(listing) = listing.filter(|listing| listing.version == LISTING_VERSION) else {
+            return Err(unusable(match version_of(&json) {
+                Some(version) if version > LISTING_VERSION => {
+                    "lists folders in a newer format; upgrade ebbtide"
+                }
+                _ => "gives no folder listing; -r needs a folder on `ebbtide serve`",
+            }));
+        };
         match listing
             .entries
             .iter()

@@ -474,3 +474,38 @@ fn the_report_has_the_files_that_never_started() {
     get.signal(Signal::INT);
     all_fail(get, "interrupted");
 }
+
+#[test]
+fn a_listing_of_a_later_version_asks_for_an_upgrade() {
+    let home = Home::new();
+    let listing = r#"{"version":2,"pages":[]}"#;
+    let mock = Mock::new(&home, move |_| {
+        response(200, &["Content-Type: application/json"], listing)
+    });
+    assert_has(
+        &home.fails("protocol", &format!("get -r {}", mock.at("/folder/"))),
+        "upgrade",
+    );
+}
+
+#[test]
+fn a_handshake_too_long_for_plain_tls_is_named() {
+    let (home, key) = (Home::new(), rcgen::KeyPair::generate().unwrap());
+    let certificate = |size| {
+        let mut params = rcgen::CertificateParams::new(["127.0.0.1".into()]).unwrap();
+        let filler = rcgen::CustomExtension::from_oid_content(&[2, 25, 1], random(1, size));
+        params.custom_extensions.push(filler);
+        params.self_signed(&key).unwrap()
+    };
+    // The chain is within the limit, and the rest of the flight takes it beyond.
+    let overhead = certificate(1000).der().len() - 1000;
+    home.write(
+        "mock.pem",
+        certificate(65_450 - overhead).pem() + &key.serialize_pem(),
+    );
+    let mock = Mock::new(&home, |_| response(200, &[], ""));
+    assert_has(
+        &home.fails("certificate", &format!("get {}", mock.at("/file"))),
+        "over 64 KiB",
+    );
+}
