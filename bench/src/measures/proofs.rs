@@ -4,7 +4,8 @@ use std::hint::black_box;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Result, ensure};
-use ebbtide_plugin::trust::{Attestation, Binding, Root, SigningKey, Tree};
+use ebbtide_plugin::internal::{Attestation, Root, SigningKey, Tree};
+use ebbtide_plugin::trust::Binding;
 
 use super::Plan;
 use crate::summary::{Median, interleave};

@@ -28,6 +28,8 @@
 mod error;
 pub mod exchange;
 mod host;
+#[doc(hidden)]
+pub mod internal;
 mod limits;
 mod manifest;
 mod module;
@@ -35,6 +37,8 @@ mod policy;
 mod sandbox;
 pub mod shipped;
 pub mod trust;
+
+pub use ebbtide_proto::extension;
 
 pub use self::error::{LoadError, SettingError};
 pub use self::host::{Host, Plugin};

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ebbtide::{Side, TransportConfig};
+use ebbtide_plugin::internal::agreed_definition;
 use ebbtide_plugin::{Host, LoadError, Permission, Plugin, Policy, shipped};
 use ebbtide_sim::{Conditions, Sim};
 
@@ -135,7 +136,7 @@ pub fn attach(plan: &Plan) -> Result<()> {
     let plugins = plugins.collect::<Result<Vec<_>>>()?;
     let mut pair = Pair::new(Stack::Reverso)?;
     let runs = interleave(&plugins, plan.rounds, |plugin| {
-        let (definition, mut spent) = (plugin.agreed_definition(), [Duration::ZERO; 3]);
+        let (definition, mut spent) = (agreed_definition(plugin), [Duration::ZERO; 3]);
         for _ in 0..ATTACHMENTS {
             spent[0] += pair.handshake()?;
             pair.server.forget();

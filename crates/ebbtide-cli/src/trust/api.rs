@@ -1,9 +1,9 @@
 //! What the services and their clients say to each other. `docs/plugin-formats.md` has the paths.
 
-use ebbtide_plugin::trust::{
-    Attestation, Blob, Digest, Document, Entry, Evidence, Link, Record, Release, Root, Signed,
-    Verdict,
+use ebbtide_plugin::internal::{
+    Attestation, Blob, Document, Entry, Evidence, Link, Record, Release, Root, Signed, Verdict,
 };
+use ebbtide_plugin::trust::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::limits;

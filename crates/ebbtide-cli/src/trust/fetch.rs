@@ -2,9 +2,8 @@
 
 use std::time::SystemTime;
 
-use ebbtide_plugin::trust::{
-    Attestation, Binding, Blob, Cause, Name, Package, Party, Refusal, Verifier,
-};
+use ebbtide_plugin::internal::{Attestation, Blob, Package, VerifierExt, refuse};
+use ebbtide_plugin::trust::{Binding, Cause, Name, Party, Refusal, Verifier};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use serde_json::json;
@@ -107,7 +106,7 @@ pub(super) async fn fetch(verifier: &Verifier, name: &Name) -> Result<Package> {
             size: code.len(),
             limit,
         };
-        return Err(Refusal::new(name, cause, &Party::Developer).into());
+        return Err(refuse(name, cause, &Party::Developer).into());
     }
     let (cache, name, code) = (verifier.cache().clone(), name.clone(), Blob(code));
     let package = Package { name, proofs, code };

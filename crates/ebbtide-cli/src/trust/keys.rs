@@ -3,7 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use ebbtide_plugin::trust::{PublicKey, SigningKey};
+use ebbtide_plugin::internal::SigningKey;
+use ebbtide_plugin::trust::PublicKey;
 use rcgen::{CertificateParams, KeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use serde_json::json;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ebbtide::{Connection, TransportConfig};
 use ebbtide_plugin::exchange::{Builder, Event, Exchange, ExchangeError};
+use ebbtide_plugin::internal::VerifierExt;
 use ebbtide_plugin::trust::{Cause, Name, Verifier};
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};

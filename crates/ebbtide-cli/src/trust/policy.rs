@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use ebbtide_plugin::trust::{Cache, CacheError, Evidence, Refusal, Service, TrustPolicy, Verifier};
+use ebbtide_plugin::internal::Evidence;
+use ebbtide_plugin::trust::{CacheError, Refusal, Service, TrustPolicy, Verifier};
 
 use crate::client::Url;
 use crate::error::{Error, Kind, Result};
@@ -32,7 +33,7 @@ pub(super) fn verifier(path: &Path) -> Result<Verifier> {
         None => default_cache()
             .ok_or_else(|| mistake(path, "this user has no home folder, so it must set `cache`"))?,
     };
-    Ok(Verifier::new(policy, Cache::open(folder)?))
+    Ok(Verifier::open(policy, folder)?)
 }
 
 /// The same, for a command that accepts plugins.

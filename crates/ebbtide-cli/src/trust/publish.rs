@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ebbtide_plugin::Manifest;
-use ebbtide_plugin::trust::{
-    Binding, Blob, Digest, Entry, Name, Outcome, Record, Release, Signed, Termination, TrustPolicy,
+use ebbtide_plugin::internal::{
+    Blob, Entry, Outcome, Record, Release, Signed, Termination, VerifierExt,
 };
+use ebbtide_plugin::trust::{Binding, Digest, Name, TrustPolicy};
 use futures_util::future::try_join_all;
 use serde_json::json;
 use tokio::time::{sleep, timeout};

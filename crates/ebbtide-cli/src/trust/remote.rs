@@ -8,7 +8,8 @@ use std::sync::{Arc, PoisonError};
 
 use ebbtide::{ClientConfig, Endpoint, TransportConfig};
 use ebbtide_h3::ClientConnection;
-use ebbtide_plugin::trust::{Attestation, Digest, Document, Name, PublicKey, Service, TrustPolicy};
+use ebbtide_plugin::internal::{Attestation, Document};
+use ebbtide_plugin::trust::{Digest, Name, PublicKey, Service, TrustPolicy};
 use futures_util::future::select_ok;
 use http::{Method, Request, StatusCode, header};
 use tokio::net::lookup_host;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ebbtide_plugin::MAX_PLUGIN_BYTES;
-use ebbtide_plugin::trust::{
-    Binding, Chain, ChainError, Digest, Document, Entry, Evidence, Name, PublicKey, Record,
-    Release, Root, Signed, SigningKey,
+use ebbtide_plugin::internal::{
+    Chain, ChainError, Document, Entry, Evidence, Record, Release, Root, Signed, SigningKey,
 };
+use ebbtide_plugin::trust::{Binding, Digest, Name, PublicKey};
 use http::StatusCode;
 
 use super::api::{self, News, Page, Submission};
@@ -309,7 +309,7 @@ fn forbidden(cause: String) -> Rejection {
 mod tests {
     use std::time::SystemTime;
 
-    use ebbtide_plugin::trust::{Attestation, Blob, Denial, Spurious, Tree};
+    use ebbtide_plugin::internal::{Attestation, Blob, Denial, Spurious, Tree};
 
     use super::*;
 

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use ebbtide_plugin::trust::{Blob, Document, PublicKey, SigningKey};
+use ebbtide_plugin::internal::{Blob, Document, SigningKey};
+use ebbtide_plugin::trust::PublicKey;
 use futures_util::future::BoxFuture;
 use http::{Method, Request, Response, StatusCode, header};
 use serde_json::json;

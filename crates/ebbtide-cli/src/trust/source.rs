@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use ebbtide_plugin::trust::Document;
+use ebbtide_plugin::internal::Document;
 use serde::{Deserialize, Serialize};
 
 use super::limits::{SOURCE_BYTES, SOURCE_DEPTH, SOURCE_FILES};

@@ -5,7 +5,8 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
-use ebbtide_plugin::trust::{Digest, Document, FormatError};
+use ebbtide_plugin::internal::{Document, FormatError};
+use ebbtide_plugin::trust::Digest;
 
 use crate::console;
 use crate::error::{Error, Kind, Result};

@@ -8,10 +8,10 @@
 //! ```no_run
 //! use ebbtide_plugin::Host;
 //! use ebbtide_plugin::exchange::Exchange;
-//! use ebbtide_plugin::trust::{Cache, Verifier};
+//! use ebbtide_plugin::trust::Verifier;
 //!
 //! let policy = std::fs::read_to_string("policy.toml")?.parse()?;
-//! let verifier = Verifier::new(policy, Cache::open("cache")?);
+//! let verifier = Verifier::open(policy, "cache")?;
 //! let exchange = Exchange::builder(verifier, Host::new()?)
 //!     .on_event(|event| eprintln!("{event:?}"))
 //!     .build()?;
@@ -40,8 +40,9 @@ use ebbtide_proto::extension::Definition;
 use self::limits::{OFFERS, WAITING_DELIVERIES};
 use self::receiver::{Content, Delivery};
 use self::shelf::{Offer, Shelf};
+use crate::internal::{Blob, Package, VerifierExt};
 use crate::trust::limits::{CACHED_PLUGINS, VALIDATORS};
-use crate::trust::{Binding, Blob, Cause, Digest, Name, Package, Party, Refusal, Verifier};
+use crate::trust::{Binding, Cause, Digest, Name, Party, Refusal, Verifier};
 use crate::{Host, Policy};
 
 /// One end's part in the exchange, on all of its connections. Clones share it.

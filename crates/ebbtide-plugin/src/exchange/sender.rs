@@ -7,8 +7,9 @@ use super::limits::REQUEST_BYTES;
 use super::message::{Chunk, Incoming, Outgoing};
 use super::shelf::Offer;
 use super::wire::{self, Answer, PLUGIN, PLUGIN_PROOF, Request};
+use crate::internal::Attestation;
 use crate::trust::encoding::to_binary;
-use crate::trust::{Attestation, Formula, Name};
+use crate::trust::{Formula, Name};
 
 pub(super) struct Sender {
     offers: Vec<Arc<Offer>>,

@@ -6,6 +6,7 @@ use ebbtide_proto::Side;
 use ebbtide_proto::extension::{
     Anchor, AttachError, Call, Context, Definition, Extension, Fault, Operation,
 };
+use ebbtide_proto::internal::unlisted;
 
 use super::limits::OFFERS;
 use super::message::{Chunk, Outgoing};
@@ -59,12 +60,11 @@ pub(super) fn definition(shared: Arc<Shared>) -> Definition {
     });
     let replaced = parameters.chain(frames).chain([Operation::Start]);
     replaced
-        .fold(definition, |definition, operation| {
+        .fold(unlisted(definition), |definition, operation| {
             definition.hook(operation, Anchor::Replace)
         })
         .hook(Operation::Closed, Anchor::Post)
         .hook(Operation::Named(Exchange::ADMIT.into()), Anchor::External)
-        .unlisted()
 }
 
 impl Extension for Session {

@@ -6,7 +6,8 @@ use ebbtide_proto::TransportConfig;
 use ebbtide_proto::extension::Definition;
 
 use super::wire::{self, Listed};
-use crate::trust::{Attestation, Binding, Package};
+use crate::internal::{Attestation, Package};
+use crate::trust::Binding;
 
 #[derive(Default)]
 pub(super) struct Shelf {

@@ -13,9 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::Offence;
 use super::limits::{CACHE_FILE_BYTES, CACHED_DENIALS, CACHED_PLUGINS, CACHED_ROOTS};
-use super::{
-    Digest, Document, Evidence, FormatError, Link, Name, Package, PublicKey, Root, Signed,
-};
+use super::{Digest, Name, PublicKey};
+use crate::internal::{Document, Evidence, FormatError, Link, Package, Root, Signed};
 
 const PLUGINS: &str = "plugins";
 const ROOTS: &str = "roots";

@@ -2,9 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Digest, Document, Evidence, PublicKey, Release, Root, Signed, SigningKey, Statement, Verdict,
-};
+use super::{Digest, PublicKey};
+use crate::internal::{Document, Evidence, Release, Root, Signed, SigningKey, Statement, Verdict};
 
 /// One thing that a repository has accepted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,9 +4,8 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Attestation, Binding, Denial, Digest, Document, Entry, Link, PublicKey, Release, Root, Signed,
-};
+use super::{Binding, Digest, PublicKey};
+use crate::internal::{Attestation, Denial, Document, Entry, Link, Release, Root, Signed};
 
 /// Anyone can [`check`](Self::check) it, with no network and no trust in whoever found it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,8 +3,8 @@
 use ebbtide_proto::extension::Field;
 
 use super::termination::analyse;
-use super::{Outcome, Termination};
 use crate::Manifest;
+use crate::internal::{Outcome, Termination};
 
 /// Checks the module and its manifest, its imports, and the fields that its code names, and tries
 /// to prove that each entry point terminates. One that stays unproved is bounded by its fuel.

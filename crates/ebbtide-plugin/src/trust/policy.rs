@@ -21,8 +21,8 @@ const DEFAULT_EPOCHS_OF_AGE: u32 = 24;
 /// Which validators must vouch for a plugin, and what such a plugin may do. It is parsed from TOML:
 ///
 /// ```
-/// # use ebbtide_plugin::trust::{SigningKey, TrustPolicy};
-/// # let [a, b] = [(); 2].map(|()| SigningKey::generate().unwrap().public());
+/// # use ebbtide_plugin::trust::TrustPolicy;
+/// # let [a, b] = ["a", "b"].map(|digit| format!("ed25519:{}", digit.repeat(64)));
 /// let policy: TrustPolicy = format!(
 ///     "require = 'a | b'
 ///      validators.a = {{ key = '{a}', url = 'https://a.example:4433' }}
@@ -208,7 +208,7 @@ impl TrustPolicy {
         }
     }
 
-    /// The folder for the [`Cache`](super::Cache).
+    /// The folder for [`Verifier::open`](super::Verifier::open).
     pub fn cache(&self) -> Option<&Path> {
         self.0.cache.as_deref()
     }

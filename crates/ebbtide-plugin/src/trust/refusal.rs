@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use super::{CacheError, Digest, Evidence, Formula, Name, NameError, PublicKey};
+use super::{CacheError, Digest, Formula, Name, NameError, PublicKey};
 
 /// A plugin that this end will not use. The connection goes on without it.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -19,7 +19,7 @@ pub struct Refusal {
 
 impl Refusal {
     /// Blames `source`, which supplied the plugin, unless `cause` points to another party.
-    pub fn new(plugin: impl Display, cause: Cause, source: &Party) -> Self {
+    pub(crate) fn new(plugin: impl Display, cause: Cause, source: &Party) -> Self {
         let culprit = match &cause {
             Cause::Misbehaved(validator, _) | Cause::FromTheFuture { validator, .. } => {
                 Party::Validator(validator.clone())
@@ -117,7 +117,7 @@ pub enum Cause {
     #[error("the formula {formula} is unmet: it has proofs from {}", list(proved))]
     Unmet { formula: Formula, proved: Vec<Name> },
     #[error("{1}")]
-    Misbehaved(Name, Box<Evidence>),
+    Misbehaved(Name, String),
     #[error(transparent)]
     Cache(CacheError),
     #[error("it cannot run here: {0}")]

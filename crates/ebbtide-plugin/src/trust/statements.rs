@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::encoding::to_binary;
-use super::{
-    Binding, Blob, Digest, Document, Name, Proof, ProofError, PublicKey, Signed, Statement,
-    Termination, Tree, TreeHead,
+use super::{Binding, Digest, Name, PublicKey};
+use crate::internal::{
+    Blob, Document, Proof, ProofError, Signed, Statement, Termination, Tree, TreeHead,
 };
 
 /// A developer's word that some code is theirs.

@@ -1,11 +1,13 @@
 //! The decision whether a plugin's proofs meet a policy.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use super::evidence::Offence;
 use super::limits::CLOCK_SKEW;
-use super::{Attestation, Binding, Cache, Cause, Name, Party, Refusal, TrustPolicy};
+use super::{Binding, CacheError, Cause, Name, Party, Refusal, TrustPolicy};
+use crate::internal::{Attestation, Cache, VerifierExt};
 
 /// A policy, and the cache that remembers what its validators have signed.
 #[derive(Clone, Debug)]
@@ -14,25 +16,12 @@ pub struct Verifier {
     cache: Cache,
 }
 
-impl Verifier {
-    /// Judges by `policy`, and by the roots and evidence in `cache`.
-    pub fn new(policy: TrustPolicy, cache: Cache) -> Self {
-        Self { policy, cache }
-    }
-
-    /// The policy.
-    pub fn policy(&self) -> &TrustPolicy {
-        &self.policy
-    }
-
-    /// The cache.
-    pub fn cache(&self) -> &Cache {
+impl VerifierExt for Verifier {
+    fn cache(&self) -> &Cache {
         &self.cache
     }
 
-    /// Returns those of `proofs` that hold, if they meet the formula. Their roots go into the
-    /// cache either way. `source` is who supplied them.
-    pub fn verify(
+    fn verify(
         &self,
         binding: &Binding,
         proofs: &[Attestation],
@@ -69,6 +58,20 @@ impl Verifier {
                 proved: held.into_keys().cloned().collect(),
             },
         }))
+    }
+}
+
+impl Verifier {
+    /// Judges by `policy`, and by the roots and evidence in the folder `cache`, which is made if it
+    /// is missing. `ebbtide plugin fetch` fills such a folder, and renews its proofs.
+    pub fn open(policy: TrustPolicy, cache: impl Into<PathBuf>) -> Result<Self, CacheError> {
+        let cache = Cache::open(cache)?;
+        Ok(Self { policy, cache })
+    }
+
+    /// The policy.
+    pub fn policy(&self) -> &TrustPolicy {
+        &self.policy
     }
 
     fn check(
@@ -136,7 +139,7 @@ impl Verifier {
         let equivocation = Offence::Equivocation(proof.validator());
         for offence in [equivocation].into_iter().chain(denial) {
             if let Some(evidence) = self.cache.evidence_of(&offence).map_err(Cause::Cache)? {
-                return Err(Cause::Misbehaved(validator.clone(), Box::new(evidence)));
+                return Err(Cause::Misbehaved(validator.clone(), evidence.to_string()));
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use ebbtide_plugin::trust::{
+use ebbtide_plugin::internal::{
     Chain, ChainError, Denial, Document, Entry, Evidence, FormatError, Record, Release, Root,
     Signed, SigningKey, Spurious,
 };

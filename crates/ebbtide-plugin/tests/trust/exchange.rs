@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ebbtide_plugin::Host;
 use ebbtide_plugin::exchange::{Event, Exchange};
-use ebbtide_plugin::trust::{Blob, Package, SigningKey};
+use ebbtide_plugin::internal::{Blob, Package, SigningKey, VerifierExt};
 use ebbtide_proto::{Side, TransportConfig, Version};
 use ebbtide_sim::{Conditions, Pair, Sim, Transfer};
 use tempfile::TempDir;

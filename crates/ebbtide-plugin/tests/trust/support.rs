@@ -2,9 +2,8 @@
 
 use std::time::SystemTime;
 
-use ebbtide_plugin::trust::{
-    Attestation, Binding, Cache, Name, Root, Signed, SigningKey, Tree, Verifier,
-};
+use ebbtide_plugin::internal::{Attestation, Root, Signed, SigningKey, Tree};
+use ebbtide_plugin::trust::{Binding, Name, Verifier};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
@@ -58,8 +57,8 @@ pub(crate) fn verifier(settings: &str, validators: &[SigningKey]) -> (Verifier, 
         policy += &format!("validators.{name}.key = '{}'\n", key.public());
     }
     let folder = tempfile::tempdir().unwrap();
-    let cache = Cache::open(folder.path()).unwrap();
-    (Verifier::new(policy.parse().unwrap(), cache), folder)
+    let verifier = Verifier::open(policy.parse().unwrap(), folder.path());
+    (verifier.unwrap(), folder)
 }
 
 /// A plugin that hooks `established`, with `body` in its module and `manifest` in its manifest.

@@ -1,7 +1,7 @@
 //! The termination prover, and a validator's other checks.
 
+use ebbtide_plugin::internal::{Outcome, Termination, examine, prove_termination};
 use ebbtide_plugin::shipped;
-use ebbtide_plugin::trust::{Outcome, Termination, examine, prove_termination};
 use proptest::prelude::*;
 
 use crate::support::*;

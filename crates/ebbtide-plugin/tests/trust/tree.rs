@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ebbtide_plugin::trust::{Binding, Digest, Name, Proof, Tree};
+use ebbtide_plugin::internal::{Proof, Tree};
+use ebbtide_plugin::trust::{Binding, Digest, Name};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use serde_json::{Value, json};

@@ -3,9 +3,8 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use ebbtide_plugin::trust::{
-    Attestation, Binding, Blob, CacheError, Cause, Package, Party, Refusal, Verifier,
-};
+use ebbtide_plugin::internal::{Attestation, Blob, Package, VerifierExt};
+use ebbtide_plugin::trust::{Binding, CacheError, Cause, Party, Refusal, Verifier};
 
 use crate::support::*;
 

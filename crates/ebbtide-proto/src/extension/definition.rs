@@ -50,12 +50,6 @@ impl Definition {
         self
     }
 
-    /// Leaves it out of [`Connection::extensions`](crate::Connection::extensions).
-    pub fn unlisted(mut self) -> Self {
-        Arc::make_mut(&mut self.0).listed = false;
-        self
-    }
-
     /// Its name.
     pub fn name(&self) -> &str {
         &self.0.name

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use ebbtide_plugin::trust::{Digest, Outcome, examine};
+use ebbtide_plugin::internal::{Outcome, examine};
+use ebbtide_plugin::trust::Digest;
 
 use super::rebuild::Builder;
 use crate::error::Result;

@@ -8,7 +8,8 @@ mod state;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ebbtide_plugin::trust::{Blob, Document, Name, SigningKey};
+use ebbtide_plugin::internal::{Blob, Document, SigningKey};
+use ebbtide_plugin::trust::Name;
 use http::StatusCode;
 
 use self::rebuild::Builder;

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use ebbtide_plugin::trust::{
-    ChainError, Entry, Evidence, Outcome, Record, Release, Root, Signed, TrustPolicy, Verdict,
+use ebbtide_plugin::internal::{
+    ChainError, Entry, Evidence, Outcome, Record, Release, Root, Signed, Verdict,
 };
+use ebbtide_plugin::trust::TrustPolicy;
 use futures_util::future::join_all;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::{Duration, SystemTime};
 
-use ebbtide_plugin::trust::{
-    Attestation, Chain, Digest, Document, Entry, Evidence, Link, Name, Outcome, PublicKey, Record,
-    Release, Root, Signed, Tree, Verdict,
+use ebbtide_plugin::internal::{
+    Attestation, Chain, Document, Entry, Evidence, Link, Outcome, Record, Release, Root, Signed,
+    Tree, Verdict,
 };
+use ebbtide_plugin::trust::{Digest, Name, PublicKey};
 use serde::{Deserialize, Serialize};
 
 use crate::trust::api::{self, News};

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
+use ebbtide_plugin::internal::{Attestation, Root, SigningKey, Tree};
 use ebbtide_plugin::shipped;
-use ebbtide_plugin::trust::{Attestation, Binding, Digest, Root, SigningKey, Tree};
+use ebbtide_plugin::trust::{Binding, Digest};
 use serde_json::json;
 
 use super::mock::{CONTENT, Mock, Offer};

@@ -1,6 +1,6 @@
 //! The services' folders, a cache and a policy, as the first release stored them.
 
-use ebbtide_plugin::trust::{Cache, Document, Evidence};
+use ebbtide_plugin::internal::{Cache, Document, Evidence};
 
 use super::*;
 use crate::stored::restored;
