@@ -340,3 +340,16 @@ fn instances_are_bounded_and_freed_at_the_close() {
     first.close(sim.now, 0u32.into(), b"");
     assert_eq!(start(&mut sim), 32);
 }
+
+#[test]
+fn a_watcher_that_stops_watching_hides_no_packet_from_the_next() {
+    let keys = "permissions = ['read-payloads']\nwrites = ['show_payloads']";
+    let stop = "(call $set (i32.const 20) (i64.const 0) (i64.const 0)) (i64.const 0)";
+    let quitter = written("quitter", keys, &[("payload_sent post", stop)]);
+    let watcher = |name| written(name, keys, &[("payload_sent post", TELL)]);
+    let plugins = [&watcher("before"), &quitter, &watcher("after")];
+    let (mut sim, pair) = connect(1, Version::V1, &plugins);
+    let seen = ["before", "after"].map(|name| messages(&mut sim, (pair, Server), name));
+    assert!(!seen[0].is_empty());
+    assert_eq!(seen[0], seen[1]);
+}

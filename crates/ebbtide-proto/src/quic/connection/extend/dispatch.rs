@@ -77,14 +77,16 @@ impl Connection {
         } else {
             input
         };
-        for at in 0.. {
-            let hooks = self.table().hooks(operation);
-            let Some(hook) = hooks.filter(|hook| hook.anchor == anchor).nth(at) else {
-                break;
+        // By slot, since a hook that stops watching changes the places of those after it.
+        let mut first = 0;
+        loop {
+            let is_next = |hook: &Hook| hook.anchor == anchor && hook.slot >= first;
+            let Some(hook) = self.table().hooks(operation).find(is_next) else {
+                return Ok(());
             };
+            first = hook.slot + 1;
             self.enter(hook, operation, arguments, input, &mut Vec::new())?;
         }
-        Ok(())
     }
 
     pub(super) fn watch(&mut self, operation: &Operation, anchor: Anchor, arguments: &[u64]) {
