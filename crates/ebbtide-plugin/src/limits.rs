@@ -10,7 +10,7 @@ pub(crate) const HOOKS: usize = 128;
 pub(crate) const SETTINGS: usize = 16;
 /// The most memory that a policy can allow, and the address space that a large instance reserves.
 pub(crate) const MEMORY_BYTES: u64 = 16 << 20;
-/// Up to this size, memory is quicker to allocate and clear than to map.
+/// Memory that starts no larger is quicker to allocate and clear than to map.
 pub(crate) const HEAP_MEMORY_BYTES: u64 = 256 << 10;
 /// Entries of a module's one table.
 pub(crate) const TABLE_ELEMENTS: usize = 1024;

@@ -160,6 +160,11 @@ impl Manifest {
         if self.settings.len() > SETTINGS {
             return Err(format!("it has over {SETTINGS} settings"));
         }
+        for (at, Setting { name, .. }) in self.settings.iter().enumerate() {
+            if self.settings[..at].iter().any(|other| other.name == *name) {
+                return Err(format!("it has two settings called {name}"));
+            }
+        }
         match self.settings.iter().find(|s| !s.takes(s.default)) {
             Some(setting) => Err(format!("the default of {} is out of range", setting.name)),
             None => Ok(()),

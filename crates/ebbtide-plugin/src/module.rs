@@ -72,6 +72,16 @@ pub(crate) fn check(plugin: &[u8], manifest: &Manifest) -> Result<(), LoadError>
         .map_err(LoadError::Module)
 }
 
+/// The bytes that a checked module's memory starts with.
+pub(crate) fn initial_memory(plugin: &[u8]) -> u64 {
+    let mut payloads = Parser::new(0).parse_all(plugin).map_while(Result::ok);
+    let memory = payloads.find_map(|payload| match payload {
+        Payload::MemorySection(memories) => memories.into_iter().next()?.ok(),
+        _ => None,
+    });
+    memory.map_or(0, |memory| memory.initial * PAGE)
+}
+
 fn check_imports(types: &TypesRef<'_>, manifest: &Manifest) -> Result<(), String> {
     for (module, name, entity) in types.core_imports().into_iter().flatten() {
         let known = IMPORTS

@@ -10,6 +10,7 @@ use wasmtime::{
     Config, Engine, InstancePre, Linker, Memory, Module, ResourceLimiter, Store, Trap, TypedFunc,
 };
 
+use self::heap::Heap;
 use self::loan::{Loan, Running};
 use crate::limits::{
     CALL_DEPTH, FUEL_PER_CALL, FUEL_PER_FRAME, FUEL_PER_FRAME_BYTE, FUEL_PER_MILLISECOND,
@@ -18,6 +19,7 @@ use crate::limits::{
 use crate::{LoadError, Manifest, Plugin, module};
 
 mod gf256;
+mod heap;
 mod imports;
 mod loan;
 
@@ -25,8 +27,11 @@ thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
+/// Counts a call in [`DEPTH`], and out again even if a listener panics.
+struct Nesting;
+
 pub(crate) struct Runtime {
-    /// For plugins with little memory, and for the others.
+    /// For plugins that start with little memory, and for the others.
     on_heap: Linker<Guest>,
     mapped: Linker<Guest>,
     instances: Arc<AtomicUsize>,
@@ -74,9 +79,8 @@ impl Runtime {
             .wasm_backtrace_max_frames(None)
             // Plugins have little data, which is quicker to copy than to map.
             .memory_init_cow(false);
-        // Together, these make wasmtime take memory from the allocator.
         let mut heap = config.clone();
-        heap.signals_based_traps(false)
+        heap.with_host_memory(Arc::new(Heap))
             .memory_reservation(0)
             .memory_reservation_for_growth(0)
             .memory_guard_size(0);
@@ -97,7 +101,7 @@ impl Runtime {
     }
 
     pub(crate) fn compile(&self, plugin: &[u8], manifest: Manifest) -> Result<Compiled, LoadError> {
-        let linker = match manifest.memory <= HEAP_MEMORY_BYTES {
+        let linker = match module::initial_memory(plugin) <= HEAP_MEMORY_BYTES {
             true => &self.on_heap,
             false => &self.mapped,
         };
@@ -169,19 +173,14 @@ impl Instance {
 
 impl Extension for Instance {
     fn run(&mut self, context: &mut Context<'_>, call: Call<'_>) -> Result<u64, Fault> {
-        let depth = DEPTH.get();
-        if depth >= CALL_DEPTH {
-            return Err(Fault::new(format!("calls nest over {CALL_DEPTH} deep")));
-        }
+        let _nesting = Nesting::enter()?;
         let fuel = self.allowance(context, call.operation);
         self.store.set_fuel(fuel).map_err(explain)?;
         self.store.data_mut().fuel = fuel;
 
         let entry = &self.entries[call.hook];
-        DEPTH.set(depth + 1);
         let mut running = Running { context, call };
         let result = loan::lend(&mut self.store, &mut running, |store| entry.call(store, ()));
-        DEPTH.set(depth);
 
         let left = self.store.get_fuel().unwrap_or(0);
         let spent = fuel.saturating_sub(left) + (fuel - self.store.data().fuel);
@@ -198,6 +197,25 @@ impl Extension for Instance {
             }
             _ => explain(error),
         })
+    }
+}
+
+impl Nesting {
+    #[inline]
+    fn enter() -> Result<Self, Fault> {
+        let depth = DEPTH.get();
+        if depth >= CALL_DEPTH {
+            return Err(Fault::new(format!("calls nest over {CALL_DEPTH} deep")));
+        }
+        DEPTH.set(depth + 1);
+        Ok(Self)
+    }
+}
+
+impl Drop for Nesting {
+    #[inline]
+    fn drop(&mut self) {
+        DEPTH.set(DEPTH.get() - 1);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Each fault closes one connection, and says what it was.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use ebbtide_plugin::Plugin;
@@ -122,18 +123,57 @@ fn memory_is_bounded() {
 fn a_plugin_with_mapped_memory_is_held_as_tightly() {
     for (code, expected) in [
         (
-            "(i64.store (i32.const 65533) (i64.const 1))",
+            "(i64.store (i32.const 524285) (i64.const 1))",
             "it accessed memory out of bounds",
         ),
         (
             "(drop (memory.grow (i32.const 16)))",
             "it grew its memory beyond",
         ),
-        ("(drop (call $h1))", "it overflowed its stack"),
+        ("(drop (call $h0))", "it overflowed its stack"),
         ("(loop (br 0))", "it ran out of fuel"),
     ] {
-        assert_caught("memory = 1048576", code, expected);
+        let hook = ("x.go external", &*format!("{code} (i64.const 0)"));
+        let file = assemble_with_pages(8, "bad", "memory = 1048576", &[hook]);
+        assert_contained(&[&try_load(&file).unwrap()], expected);
     }
+}
+
+#[test]
+fn memory_that_grows_keeps_its_bytes_gains_zeros_and_ends_where_it_says() {
+    // Marks the end of each new page, and panics unless that was clean and the last mark is there.
+    let end = "(i32.sub (i32.shl (memory.size) (i32.const 16)) (i32.const 8))";
+    let grow = format!(
+        "(loop
+            (if (i64.ne (i64.load {end}) (i64.const 0)) (then unreachable))
+            (i64.store {end} (i64.const 7))
+            (drop (memory.grow (i32.const 1)))
+            (if (i64.ne (i64.load (i32.sub {end} (i32.const 65536))) (i64.const 7)) (then unreachable))
+            (br_if 0 (i32.lt_u (memory.size) (i32.const 11))))
+        (drop (i64.load offset=1 {end}))"
+    );
+    assert_caught(
+        "memory = 1048576",
+        &grow,
+        "it accessed memory out of bounds",
+    );
+}
+
+#[test]
+fn a_listener_that_panics_leaves_the_thread_fit_for_other_plugins() {
+    let tell = "(call $message (i32.const 0) (i32.const 1)) (i64.const 0)";
+    let sound = written("teller", "", &[("x.go external", tell)]);
+    let mut doomed = sound.clone();
+    doomed.on_message(|_, _| panic::resume_unwind(Box::new(())));
+    // As often as calls may nest.
+    for seed in 0..8 {
+        let (mut sim, pair) = connect(seed, Version::V1, &[&doomed]);
+        let go = AssertUnwindSafe(|| call(&mut sim, (pair, Client), "x.go", &[]));
+        assert!(panic::catch_unwind(go).is_err());
+    }
+    let (mut sim, pair) = connect(1, Version::V1, &[&sound]);
+    call(&mut sim, (pair, Client), "x.go", &[]);
+    assert_eq!(messages(&mut sim, (pair, Client), "teller"), [[0]]);
 }
 
 #[test]

@@ -107,6 +107,11 @@ fn a_manifest_must_make_sense() {
         "init replace",
         "default of n is out of range",
     );
+    refused(
+        "settings = [{ name = 'n' }, { name = 'n' }]",
+        "init replace",
+        "it has two settings called n",
+    );
     refused("", "launch replace", "there is no operation \"launch\"");
     refused("", "write_frame replace", "write_frame needs a parameter");
     refused(

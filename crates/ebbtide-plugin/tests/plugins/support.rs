@@ -31,6 +31,15 @@ pub(crate) fn plugin(spec: &str) -> Plugin {
 /// A plugin file made of hooks and their code, which has the imports, `$argument` and `$count` at
 /// hand. A hook is written `operation anchor [parameter]`, and `manifest` holds any further keys.
 pub(crate) fn assemble(name: &str, manifest: &str, hooks: &[(&str, &str)]) -> Vec<u8> {
+    assemble_with_pages(1, name, manifest, hooks)
+}
+
+pub(crate) fn assemble_with_pages(
+    pages: u32,
+    name: &str,
+    manifest: &str,
+    hooks: &[(&str, &str)],
+) -> Vec<u8> {
     let (mut entries, mut functions) = (String::new(), String::new());
     for (at, (hook, code)) in hooks.iter().enumerate() {
         let words: Vec<_> = hook.split(' ').collect();
@@ -65,7 +74,7 @@ pub(crate) fn assemble(name: &str, manifest: &str, hooks: &[(&str, &str)]) -> Ve
     let imports: String = used.map(import).collect();
     wat::parse_str(format!(
         r#"(module {imports}
-            (memory (export "memory") 1)
+            (memory (export "memory") {pages})
             (global $count (mut i64) (i64.const 0))
             (func $argument (param i32) (result i64)
                 (call $arguments (i32.const 4096) (i32.const 16))
