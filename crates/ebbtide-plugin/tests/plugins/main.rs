@@ -2,6 +2,7 @@
 
 mod faulty;
 mod fec;
+mod interface;
 mod loading;
 mod operations;
 mod shipped;
