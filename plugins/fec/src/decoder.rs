@@ -5,6 +5,7 @@
 
 use ebbtide_plugin_sdk::{gf_mul_add, inject, input};
 
+use crate::buffer::Buffer;
 use crate::store::{LANES, SLOTS, Store, len_of, slot};
 use crate::wire::{Repair, SYMBOL, bits};
 
@@ -20,7 +21,6 @@ pub struct Decoder {
     store: Store,
 }
 
-#[derive(Clone, Copy)]
 struct Equation {
     path: u64,
     lane: usize,
@@ -28,7 +28,7 @@ struct Equation {
     oldest: u64,
     pivot: usize,
     /// A coefficient for each slot and then the symbol, so that one call adds up both.
-    row: [u8; SLOTS + SYMBOL],
+    row: Buffer<{ SLOTS + SYMBOL }>,
 }
 
 impl Equation {
@@ -37,7 +37,7 @@ impl Equation {
         lane: 0,
         oldest: 0,
         pivot: 0,
-        row: [0; SLOTS + SYMBOL],
+        row: Buffer::NEW,
     };
 
     fn unknowns(&self) -> impl Iterator<Item = usize> {
@@ -157,7 +157,7 @@ impl Decoder {
             && from.row[with.pivot] != 0
         {
             let factor = divide(from.row[with.pivot], with.row[with.pivot]);
-            gf_mul_add(&mut from.row, &with.row, factor);
+            gf_mul_add(&mut *from.row, &*with.row, factor);
             from.oldest = from.oldest.min(with.oldest);
         }
     }

@@ -9,6 +9,9 @@ use crate::wire::{Aligned, REPAIR, Repair, SPARE_ROOM, SYMBOL, bits};
 const QUEUE: usize = 64;
 /// With more than this unsent, the end is over a batch and a window of symbols away.
 const NEAR_THE_END: u64 = 128 << 10;
+/// A packet that more congestion windows of data follow is acknowledged, or sent again, before any
+/// repair symbol for the end leaves. One is too few, since slow start doubles the window.
+const LAST_FLIGHTS: u64 = 2;
 
 pub struct Settings {
     pub protects_all: bool,
@@ -21,7 +24,8 @@ pub struct Settings {
 
 pub struct Encoder {
     pub settings: Settings,
-    is_protecting: bool,
+    is_watching: bool,
+    leaves_room: bool,
     is_timing: bool,
     seed: u16,
     windows: [Window; LANES],
@@ -42,6 +46,8 @@ struct Window {
     has_tail: bool,
     /// Progress towards the next symbol of a sliding window.
     credit: u32,
+    /// The path's congestion window, as its last packet found it.
+    flight: u64,
 }
 
 impl Window {
@@ -50,6 +56,7 @@ impl Window {
         uncovered: 0,
         has_tail: false,
         credit: 0,
+        flight: 0,
     };
 }
 
@@ -62,7 +69,8 @@ impl Encoder {
             source: 0,
             repair: 0,
         },
-        is_protecting: false,
+        is_watching: false,
+        leaves_room: false,
         is_timing: false,
         seed: 0,
         windows: [Window::EMPTY; LANES],
@@ -73,24 +81,42 @@ impl Encoder {
     };
 
     /// While it is off, packets are as full and as cheap as without the plugin.
-    pub fn protect(&mut self, on: bool) {
-        if core::mem::replace(&mut self.is_protecting, on) != on {
-            Field::SpareRoom.set(if on { SPARE_ROOM as u64 } else { 0 });
+    pub fn watch(&mut self, on: bool) {
+        if core::mem::replace(&mut self.is_watching, on) != on {
             Field::ShowPayloads.set(on.into());
+            self.leave_room(on);
+        }
+    }
+
+    /// Only a packet that leaves room can be protected.
+    fn leave_room(&mut self, on: bool) {
+        if core::mem::replace(&mut self.leaves_room, on) != on {
+            Field::SpareRoom.set(if on { SPARE_ROOM as u64 } else { 0 });
         }
     }
 
     pub fn on_batch_sent(&mut self) {
         if !self.settings.protects_all {
-            self.protect(Field::UnsentBytes.get() < NEAR_THE_END);
+            self.watch(Field::UnsentBytes.get() < NEAR_THE_END);
         }
     }
 
-    pub fn on_source(&mut self, path: u64, number: u64) {
+    pub fn on_sent(&mut self, path: u64, number: u64, left_room: bool) {
         let (lane, is_new) = self.store.lane(path);
         if is_new {
             self.windows[lane] = Window::EMPTY;
         }
+        if left_room && self.leaves_room {
+            self.on_source(lane, path, number);
+        }
+        if !self.settings.protects_all {
+            self.windows[lane].flight = Field::CongestionWindow.get_on(path);
+            let flight: u64 = self.windows.iter().map(|window| window.flight).sum();
+            self.leave_room(Field::UnsentBytes.get() < LAST_FLIGHTS * flight);
+        }
+    }
+
+    fn on_source(&mut self, lane: usize, path: u64, number: u64) {
         if !self.store.keep_input(lane, number) {
             return;
         }
@@ -189,6 +215,11 @@ impl Encoder {
             return;
         };
         if is_tail {
+            // Data that is known to be missing goes first. The symbols that follow cover it too.
+            if self.windows[lane].sources.newest != repair.newest || Field::UnsentBytes.get() > 0 {
+                self.windows[lane].has_tail = true;
+                return;
+            }
             repair.mask = in_flight(repair);
         }
         let (mut sum, mut len) = (Aligned([0; SYMBOL]), 0);

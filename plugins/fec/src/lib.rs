@@ -6,6 +6,7 @@
 
 #![no_std]
 
+mod buffer;
 mod decoder;
 mod encoder;
 mod store;
@@ -69,7 +70,7 @@ impl Fec {
 
     fn start(&mut self) {
         Field::MaxPacketSize.set(MAX_PACKET as u64);
-        self.encoder.protect(true);
+        self.encoder.watch(true);
     }
 
     fn on_timer(&mut self) {
@@ -86,9 +87,8 @@ impl Fec {
     }
 
     fn on_sent(&mut self) {
-        if let [path, number, 1] = arguments() {
-            self.encoder.on_source(path, number);
-        }
+        let [path, number, left_room] = arguments();
+        self.encoder.on_sent(path, number, left_room == 1);
     }
 
     fn on_received(&mut self) {

@@ -2,9 +2,10 @@
 
 use ebbtide_plugin_sdk::input;
 
-use crate::wire::{Aligned, SYMBOL};
+use crate::buffer::Buffer;
+use crate::wire::SYMBOL;
 
-/// Paths that are protected at once. Memory is touched only for those in use.
+/// Paths that are protected at once. Memory is taken only for those in use.
 pub const LANES: usize = 4;
 /// Packet numbers that a lane reaches back.
 pub const SLOTS: usize = 128;
@@ -15,7 +16,7 @@ pub struct Store {
     clock: u64,
     /// One more than the number of the packet in each slot.
     numbers: [[u64; SLOTS]; LANES],
-    symbols: Aligned<[[[u8; SYMBOL]; SLOTS]; LANES]>,
+    symbols: [[Buffer<SYMBOL>; SLOTS]; LANES],
 }
 
 impl Store {
@@ -23,7 +24,7 @@ impl Store {
         owners: [(0, 0); LANES],
         clock: 0,
         numbers: [[0; SLOTS]; LANES],
-        symbols: Aligned([[[0; SYMBOL]; SLOTS]; LANES]),
+        symbols: [const { [Buffer::NEW; SLOTS] }; LANES],
     };
 
     pub fn find(&self, path: u64) -> Option<usize> {
@@ -64,7 +65,7 @@ impl Store {
         if *held > number {
             return false;
         }
-        let is_kept = fill(&mut self.symbols.0[lane][slot(number)]);
+        let is_kept = fill(&mut self.symbols[lane][slot(number)]);
         *held = if is_kept { number + 1 } else { 0 };
         is_kept
     }
@@ -74,7 +75,7 @@ impl Store {
         if self.numbers[lane][slot(number)] != number + 1 {
             return None;
         }
-        let symbol = &self.symbols.0[lane][slot(number)];
+        let symbol = &self.symbols[lane][slot(number)];
         symbol.get(..len_of(symbol))
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use ebbtide_plugin::shipped;
 use ebbtide_proto::Side::{Client, Server};
 use ebbtide_proto::{Version, WhenFull};
 use ebbtide_sim::{Conditions, Sim, Transfer};
@@ -156,6 +157,42 @@ fn protecting_the_end_adds_little_to_a_long_stream() {
         end / plain < 1.02 && (1.2..1.27).contains(&(all / plain)),
         "{plain} {end} {all}"
     );
+}
+
+#[test]
+fn only_the_last_flights_of_a_stream_leave_room_for_repair() {
+    let fec = plugin("fec");
+    // The stream bytes in a first flight, which the initial window bounds.
+    let first_flight = |plugins: &[_], size| {
+        let (mut sim, pair) = connect(1, Version::Reverso, plugins);
+        Transfer::new(pair, Server, &[size]).pump(&mut sim);
+        sim.run_for(Duration::from_millis(1));
+        sim.end(pair, Server).stats().stream_bytes_sent
+    };
+    let unused = |size| first_flight(&[], size) - first_flight(&[&fec], size);
+    // The plugin learns from the first packet that more follows.
+    assert_eq!(unused(60_000), 37);
+    assert!(unused(20_000) >= 7 * 37);
+}
+
+#[test]
+fn a_retransmission_goes_before_the_repair_symbols_that_wait_for_the_window() {
+    let (mut sim, pair) = connect(1, Version::Reverso, &[&plugin("fec repair=16")]);
+    // The data fills the window. Its first packet is soon known to be lost, and its last is not.
+    let window = sim.end(pair, Server).paths()[0].congestion_window as usize / 1452;
+    // The second flight loses its second packet, which must not be the only copy of the first.
+    drop_large(&mut sim, vec![0, window - 1, window + 1].leak());
+    let start = sim.now;
+    Transfer::new(pair, Server, &[window as u64 * 1372]).run(&mut sim);
+    assert_eq!(sim.now - start, Duration::from_millis(30));
+    assert_eq!(sim.end(pair, Client).stats().packets_recovered, 1);
+}
+
+/// More would have to be cleared, or mapped, for every connection.
+#[test]
+fn it_starts_with_one_page_of_memory() {
+    let types = wasmparser::validate(shipped::FEC).unwrap();
+    assert_eq!(types.as_ref().memory_at(0).initial, 1);
 }
 
 #[test]
