@@ -16,7 +16,7 @@ use crate::summary::Median;
 
 /// The first is what the others are compared with.
 const MODES: [&[&str]; 3] = [&[], &["fec protect=end"], &["fec protect=all"]];
-const LABELS: [&str; 2] = ["End of stream", "Whole stream"];
+const LABELS: [&str; 3] = ["End of stream", "Whole stream", "Perfect repair"];
 const REQUEST: u64 = 100;
 
 /// The downloads on each link, and the quantile of their times that stands for it.
@@ -71,20 +71,21 @@ pub fn compare(plan: &Plan, points: u64) -> Result<()> {
     println!("| Downloads | Protected | Median link | Best tenth | Worst tenth |");
     println!("|---|---|--:|--:|--:|");
     for load in LOADS {
-        let times = |config| (0..points).map(|point| load.time(point, config)).collect();
-        let times: Vec<Vec<_>> = configs.iter().map(times).collect();
+        let run = |config| (0..points).map(|point| load.time(point, config)).unzip();
+        let runs: Vec<(Vec<_>, Vec<_>)> = configs.iter().map(run).collect();
+        let (plain, floor) = &runs[0];
         let mut rows = Vec::new();
-        for (label, ours) in LABELS.into_iter().zip(&times[1..]) {
-            let ratios: Vec<_> = ours.iter().zip(&times[0]).map(|(a, b)| a / b).collect();
+        for (label, ours) in LABELS.into_iter().zip([&runs[1].0, &runs[2].0, floor]) {
+            let ratios: Vec<_> = ours.iter().zip(plain).map(|(a, b)| a / b).collect();
             let [best, worst] = [0.1, 0.9].map(|share| quantile(ratios.clone(), share));
-            let (title, median) = (load.title, Median::of_ratios(ours, &times[0]));
+            let (title, median) = (load.title, Median::of_ratios(ours, plain));
             println!("| {title} | {label} | {median:.3} | {best:.2} | {worst:.2} |");
             rows.push((label, ratios));
         }
         if let Some(name) = load.chart {
             let title = format!("{}: share of links up to each ratio", load.title);
             let axis = "Completion time with FEC ÷ without";
-            plan.save(name, &chart::distributions(&title, axis, &rows))?;
+            plan.save(name, &chart::distributions(&title, axis, &rows[..2]))?;
         }
     }
     println!();
@@ -92,8 +93,10 @@ pub fn compare(plan: &Plan, points: u64) -> Result<()> {
 }
 
 impl Load {
-    /// Every mode meets the same links, sizes and seeds.
-    fn time(&self, point: u64, config: &Arc<TransportConfig>) -> f64 {
+    /// Every mode meets the same links, sizes and seeds. Returns the time, and what perfect repair
+    /// at no cost would make of it: the request is never lost, and nothing is missing once
+    /// the last new byte has crossed the link.
+    fn time(&self, point: u64, config: &Arc<TransportConfig>) -> (f64, f64) {
         let mut rng = fastrand::Rng::with_seed(point);
         let rtt = 2 * Duration::from_millis(rng.u64(100..=400));
         let mut link = Conditions::bottleneck(rng.u64(300_000..=10_000_000), rtt);
@@ -108,10 +111,23 @@ impl Load {
             }
             let (pair, start) = (sim.connect(), sim.now);
             Transfer::new(pair, Side::Client, &[REQUEST]).run(&mut sim);
-            Transfer::new(pair, Side::Server, &[size]).run(&mut sim);
-            (sim.now - start).as_secs_f64()
+            let (mut response, asked_at) = (Transfer::new(pair, Side::Server, &[size]), sim.now);
+            // The first flight leaves before the clock moves on.
+            response.pump(&mut sim);
+            sim.step(asked_at);
+            sim.run_until(|sim| {
+                response.pump(sim);
+                sim.end(pair, Side::Server).stats().stream_bytes_sent == size
+            });
+            let floor = sim.now - asked_at + rtt;
+            response.run(&mut sim);
+            ((sim.now - start).as_secs_f64(), floor.as_secs_f64())
         };
-        quantile((0..self.downloads).map(download).collect(), self.quantile)
+        let (times, floors) = (0..self.downloads).map(download).unzip();
+        (
+            quantile(times, self.quantile),
+            quantile(floors, self.quantile),
+        )
     }
 }
 
