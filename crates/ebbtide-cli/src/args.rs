@@ -14,6 +14,7 @@ use crate::client::{PathSpec, Url};
 use crate::crypto::CryptoArgs;
 use crate::error::Error;
 use crate::forward::ForwardArgs;
+use crate::serve::OperationsArgs;
 use crate::tls::Pin;
 use crate::tls::algorithms::{Choice, Group, KeyKind};
 use crate::tunnel::Target;
@@ -187,9 +188,11 @@ pub(crate) struct ServerArgs {
     /// Also serve clients that ask for --transport psp
     #[arg(long)]
     pub(crate) psp: bool,
-    /// The UDP port for PSP; its specification says 1000 [default: a free one]
+    /// The UDP port for PSP; its specification says 1000. Further threads take the next ports [default: a free one]
     #[arg(long, value_name = "PORT", requires = "psp")]
     pub(crate) psp_port: Option<u16>,
+    #[command(flatten)]
+    pub(crate) operations: OperationsArgs,
 }
 
 #[derive(Args, Clone, Default)]
@@ -257,6 +260,9 @@ pub(crate) struct CommonArgs {
     /// The largest UDP payload that path MTU discovery may reach
     #[arg(long, value_name = "BYTES", value_parser = parse_udp_payload)]
     pub(crate) max_udp_payload: Option<u16>,
+    /// Threads for network work. A server gives each its own clients; a connection uses one [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub(crate) threads: Option<u16>,
     /// Inside PSP, show observers stream IDs and offsets to save a copy, if the peer asks too
     #[arg(long)]
     pub(crate) psp_clear_header: bool,
@@ -307,6 +313,18 @@ pub(crate) struct OutputArgs {
     /// Print only results and errors
     #[arg(short, long, global = true)]
     pub(crate) quiet: bool,
+    /// How to write the lines on stderr
+    #[arg(long, global = true, value_name = "NAME", value_enum, default_value_t)]
+    pub(crate) log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub(crate) enum LogFormat {
+    /// For people
+    #[default]
+    Text,
+    /// One object a line, with its time, level, message and fields
+    Json,
 }
 
 impl OutputArgs {

@@ -37,6 +37,10 @@ pub(crate) const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// Attempts at a request that a reachable server keeps breaking off, and fresh starts of a file
 /// that keeps changing. Waiting cures neither.
 pub(crate) const ATTEMPTS: u32 = 5;
+/// Refusals that a first connection takes. If half of a balancer's servers refuse, one client in
+/// 100,000 meets no other.
+/// Test: `a_full_server_refuses_and_says_so`.
+pub(crate) const REFUSALS: u32 = 16;
 /// Paths of one connection: as many as a server allows by default.
 pub(crate) const PATHS: usize = 8;
 /// More than an honest chain of redirects has.
@@ -125,6 +129,12 @@ pub(crate) const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) const HTTP2_WINDOW: u32 = 16 * MIB as u32;
 /// HTTP/2's default of 16 KiB costs a system call for every TLS record.
 pub(crate) const HTTP2_FRAME: u32 = 256 * KIB as u32;
+/// Keys in a `--ticket-key` file, each of which is tried on a ticket. A rotation needs three.
+/// Test: `unusable_operating_flags_say_why`.
+pub(crate) const TICKET_KEYS: usize = 8;
+/// Open connections to the metrics port; further ones are closed at once.
+/// Test: `the_metrics_port_takes_few_connections_at_once`.
+pub(crate) const METRICS_CONNECTIONS: usize = 16;
 /// Tries at finding a port number that is free for both UDP and TCP.
 pub(crate) const PORT_ATTEMPTS: u32 = 32;
 /// How long requests under way may take to finish after SIGINT or SIGTERM.

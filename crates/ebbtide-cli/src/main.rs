@@ -24,10 +24,12 @@ mod tunnel;
 mod units;
 mod vpn;
 
+use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use serde_json::json;
+use tokio::runtime::{Builder, Runtime};
 
 use crate::args::{Cli, Command};
 use crate::error::{Error, Kind, Result};
@@ -54,13 +56,22 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
+    // A server starts threads of its own.
+    let threads = match &command {
+        Command::Get(args) => args.common.threads,
+        Command::Put(args) => args.common.threads,
+        Command::Forward(args) => args.common.threads,
+        Command::Perf(args) if !args.serve => args.common.threads,
+        Command::Vpn(args) if !args.serve => args.common.threads,
+        _ => None,
+    };
     match command {
         Command::Serve(args) => block_on(serve::run(args)),
-        Command::Get(args) => block_on(client::get::run(args)),
-        Command::Put(args) => block_on(client::put::run(args)),
-        Command::Perf(args) => block_on(perf::run(args)),
-        Command::Forward(args) => block_on(forward::run(args)),
-        Command::Vpn(args) => block_on(vpn::run(args)),
+        Command::Get(args) => block_on_threads(threads, client::get::run(args)),
+        Command::Put(args) => block_on_threads(threads, client::put::run(args)),
+        Command::Perf(args) => block_on_threads(threads, perf::run(args)),
+        Command::Forward(args) => block_on_threads(threads, forward::run(args)),
+        Command::Vpn(args) => block_on_threads(threads, vpn::run(args)),
         Command::Crypto(args) => block_on(crypto::run(args)),
         Command::Cert(args) => tls::generate::run(&args),
         Command::Token { file } => token::run(&file),
@@ -72,10 +83,11 @@ fn run(command: Command) -> Result<()> {
 
 /// Runs a command on this thread, which then does all of its network work.
 fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .max_blocking_threads(limits::DISK_THREADS)
-        .build()
+    block_on_threads(None, command)
+}
+
+fn block_on_threads(threads: Option<u16>, command: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = runtime(threads.unwrap_or(1))
         .map_err(|error| Error::io("cannot start the event loop", &error))?;
     let outcome = runtime.block_on(async {
         signals::survive_file_size_limit()?;
@@ -84,6 +96,18 @@ fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
     // A write to a pipe that nobody reads must not keep the process alive.
     runtime.shutdown_timeout(limits::CLOSE_TIMEOUT);
     outcome
+}
+
+fn runtime(threads: u16) -> io::Result<Runtime> {
+    let mut builder = match threads {
+        1 => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    builder
+        .worker_threads(threads.into())
+        .max_blocking_threads(limits::DISK_THREADS)
+        .enable_all()
+        .build()
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<()> {

@@ -50,10 +50,13 @@ pub(crate) fn listen(
     endpoint: &Endpoint,
     ordinary: &[SocketAddr],
     server: &ServerArgs,
+    shard: u16,
 ) -> Result<Vec<SocketAddr>> {
     let (wanted, v6_only) = hosts(if server.psp { ordinary } else { &[] });
     let open = |mut address: SocketAddr| {
-        address.set_port(server.psp_port.unwrap_or(0));
+        // A packet's SPI does not say which shard it is for, so each has its own port.
+        let chosen = server.psp_port.filter(|port| *port > 0);
+        address.set_port(chosen.map_or(0, |port| port.saturating_add(shard)));
         host::open(address, Type::DGRAM, v6_only)
             .and_then(|socket| endpoint.listen_psp(UdpSocket::from(socket)))
             .map_err(|error| cannot_listen(address, &error))

@@ -146,7 +146,7 @@ fn read(path: &Path) -> Result<Vec<String>> {
 }
 
 /// Fails with the number of the first line that is neither blank, a comment nor a token.
-fn parse(text: &str) -> Result<Vec<String>, usize> {
+pub(crate) fn parse(text: &str) -> Result<Vec<String>, usize> {
     let is_token = |word: &str| {
         word.len() <= limits::TOKEN_BYTES
             && word

@@ -124,7 +124,7 @@ pub(crate) const UNRATIONED_SEND_BYTES: u64 = 16 << 10;
 /// Endpoints that one server may be split into. One byte of a connection ID can pick among them.
 /// Test: `a_server_has_from_one_to_256_shards`.
 pub(crate) const SHARDS: usize = 256;
-/// How long a ticket under shared keys lasts, and so a client's last proof of its certificate.
+/// How long a ticket under shared keys lasts, whether or not they are rotated.
 /// Test: `a_ticket_expires_although_its_key_does_not`.
 pub(crate) const TICKET_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// Bytes that follow a first packet while the application decides on the connection.

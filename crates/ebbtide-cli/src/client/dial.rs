@@ -1,6 +1,6 @@
 //! Reaches a server over the carrier that `--transport` allows.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -22,7 +22,7 @@ use super::{tcp, tcpls};
 use crate::args::{ClientArgs, CommonArgs, TransportChoice};
 use crate::error::{Error, Kind, Result};
 use crate::token::Token;
-use crate::{console, psp, tls, transport, tunnel};
+use crate::{console, limits, psp, tls, transport, tunnel};
 
 mod addresses;
 mod contest;
@@ -44,6 +44,8 @@ pub(crate) struct Dialer {
     tcp: Option<tcp::Connector>,
     /// One for IPv4 and one for IPv6, each made when first needed.
     endpoints: [OnceCell<Endpoint>; 2],
+    /// A balancer would take the same port to the same server, so the next attempt has another.
+    was_refused: Cell<bool>,
     /// What is known of why each protocol has not connected, for the message if none does.
     clues: RefCell<BTreeMap<&'static str, String>>,
 }
@@ -121,6 +123,7 @@ impl Dialer {
                 .transpose()?,
             tcp,
             endpoints: Default::default(),
+            was_refused: Cell::new(false),
             clues: RefCell::default(),
         })
     }
@@ -138,10 +141,15 @@ impl Dialer {
             / 2;
         let attempts = async {
             let addresses = resolve(server).await?;
+            let mut refusals = 0;
             loop {
                 let started = Instant::now();
                 match attempt(&addresses).await {
-                    // Only silence is worth waiting out; a refusal would come again.
+                    Err(fault) if fault.is_refusal() && refusals < limits::REFUSALS => {
+                        refusals += 1;
+                        tokio::time::sleep(limits::MIN_BACKOFF).await;
+                    }
+                    // Silence is worth waiting out; any other answer would come again.
                     Err(Fault::Lost(_)) if started.elapsed() >= silence => {}
                     outcome => return outcome.map_err(Fault::into_error),
                 }
@@ -189,8 +197,8 @@ impl Dialer {
                 .map_err(|error| unusable(&error))?;
             let mut config = self.config.clone();
             config.carrier(carrier);
-            let connecting =
-                endpoint.connect_from(config, &way.options(), way.remote, &server.host);
+            let options = way.options(self.was_refused.take());
+            let connecting = endpoint.connect_from(config, &options, way.remote, &server.host);
             let connection = connecting.map_err(|error| unusable(&error))?.await;
             let connection = connection.map_err(|error| self.explain(carrier, server, &error))?;
             Ok((connection, way))
@@ -198,7 +206,10 @@ impl Dialer {
         let mut last = unusable(&"it has no address");
         while let Some(outcome) = attempts.next().await {
             match outcome {
-                Err(fault @ Fault::Lost(_)) => last = fault,
+                Err(fault @ Fault::Lost(_)) => {
+                    self.was_refused.set(fault.is_refusal());
+                    last = fault;
+                }
                 Ok((connection, way)) => {
                     let cipher = connection
                         .handshake_info()

@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::io;
 
-use ebbtide::ConnectionError;
+use ebbtide::{ConnectionError, TransportErrorCode};
 use ebbtide_h3::ErrorKind;
 use rustls::AlertDescription;
 
@@ -27,6 +27,11 @@ impl Fault {
         error
     }
 
+    /// Whether the server turned us away. Behind a balancer, the next try may meet another.
+    pub(super) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Lost(error) if error.kind == Kind::Busy)
+    }
+
     pub(crate) fn of_quic(server: &Origin, error: &ConnectionError) -> Self {
         let name = server.to_string();
         match error {
@@ -34,6 +39,14 @@ impl Fault {
                 Some(error) => Self::Final(tls::explain(&name, error)),
                 None => Self::broken(server, error),
             },
+            ConnectionError::ConnectionClosed(theirs)
+                if theirs.code() == TransportErrorCode::CONNECTION_REFUSED =>
+            {
+                let message = format!(
+                    "{server} refused the connection, and is full or shutting down; try again later"
+                );
+                Self::Lost(Error::new(Kind::Busy, message))
+            }
             ConnectionError::ConnectionClosed(theirs) => match theirs.code().tls_alert() {
                 // TCPLS says this of a TCP connection that something has tampered with.
                 Some(AlertDescription::BadRecordMac | AlertDescription::RecordOverflow) => {

@@ -130,8 +130,14 @@ pub(super) struct Way<'a> {
 }
 
 impl Way<'_> {
-    pub(super) fn options(self) -> PathOptions {
-        self.spec.map(PathSpec::options).unwrap_or_default()
+    /// A path that the user named always has a port of its own.
+    pub(super) fn options(self, own_port: bool) -> PathOptions {
+        match (self.spec, self.remote) {
+            (Some(spec), _) => spec.options(),
+            (None, _) if !own_port => PathOptions::new(),
+            (None, SocketAddr::V4(_)) => PathOptions::new().local(([0; 4], 0).into()),
+            (None, SocketAddr::V6(_)) => PathOptions::new().local(([0; 16], 0).into()),
+        }
     }
 
     pub(super) async fn connect_tcp(self) -> io::Result<TcpStream> {

@@ -76,11 +76,17 @@ impl Session {
         mut attempt: impl AsyncFnMut() -> Result<T, Fault>,
     ) -> Result<T> {
         let attempts = async {
-            let mut fruitless = 0;
+            let (mut fruitless, mut refusals) = (0, 0);
             loop {
                 let before = self.progress.bytes();
                 let (error, outage) = match attempt().await {
                     Ok(value) => return Ok(value),
+                    // Over TCPLS, a refusal comes only after the handshake.
+                    Err(fault) if fault.is_refusal() && refusals < limits::REFUSALS => {
+                        refusals += 1;
+                        sleep(limits::MIN_BACKOFF).await;
+                        continue;
+                    }
                     Err(Fault::Final(error)) => return Err(error),
                     Err(Fault::Lost(error)) => (error, self.progress.bytes() > 0),
                     Err(Fault::Broken(error)) => (error, false),

@@ -42,7 +42,7 @@ pub(crate) struct ForwardArgs {
     #[command(flatten)]
     client: ClientArgs,
     #[command(flatten)]
-    common: CommonArgs,
+    pub(crate) common: CommonArgs,
 }
 
 pub(crate) async fn run(args: ForwardArgs) -> Result<()> {

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::{ALPN, DONE, UNAUTHORIZED, payload};
 use crate::args::PerfArgs;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::protocol::BoxError;
 use crate::serve::host::{Credentials, Host};
 use crate::signals::Stop;
@@ -18,13 +18,17 @@ pub(super) async fn run(args: &PerfArgs) -> Result<()> {
     let mut host = Host::start(&args.server, &args.common, |config| {
         config.alpn(&[ALPN]);
     })?;
-    for listener in std::mem::take(&mut host.listeners) {
-        let listening = host.endpoint.listen_tcp(listener);
-        listening.map_err(|error| Error::io("cannot listen on TCP", &error))?;
-    }
+    let credentials = host.credentials.clone();
+    let serving = host.spawn(|endpoint, listeners| {
+        for listener in listeners {
+            endpoint.listen_tcp(listener)?;
+        }
+        let credentials = credentials.clone();
+        Ok(async move { serve(&endpoint, credentials).await })
+    })?;
     host.announce(|address| format!("perf {address}"))?;
     tokio::select! {
-        () = serve(&host.endpoint, host.credentials.clone()) => {}
+        _ = serving => {}
         () = stop.requested() => {}
     }
     host.close(DONE).await;

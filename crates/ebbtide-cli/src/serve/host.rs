@@ -6,11 +6,20 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::path::Path;
 use std::sync::Arc;
 
-use ebbtide::{Endpoint, EndpointConfig, ServerConfig, TransportConfig, VarInt};
+use ebbtide::psp::Counters;
+use ebbtide::{
+    Endpoint, EndpointConfig, ServerConfig, Shards, SharedKeys, TransportConfig, VarInt,
+};
+use futures_util::future::{BoxFuture, join_all};
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
+use super::metrics;
 pub(crate) use super::reload::Credentials;
+use super::ticket_keys::TicketKeys;
+use super::workers::Worker;
 use crate::args::{CommonArgs, ServerArgs};
 use crate::error::{Error, Kind, Result};
 use crate::{console, limits, psp, tls, transport};
@@ -19,11 +28,13 @@ pub(crate) const DEFAULT_ADDRESS: SocketAddr =
     SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
 
 pub(crate) struct Host {
-    pub(crate) endpoint: Endpoint,
-    pub(crate) listeners: Vec<TcpListener>,
+    workers: Vec<Worker>,
+    /// Cancelled once the server takes no more clients.
+    pub(super) draining: CancellationToken,
     pub(crate) tls: rustls::ServerConfig,
     pub(crate) credentials: Arc<Credentials>,
-    addresses: Vec<SocketAddr>,
+    pub(crate) addresses: Vec<SocketAddr>,
+    metrics: Option<SocketAddr>,
     psp_addresses: Vec<SocketAddr>,
     /// The flags that a client needs for its credentials.
     client_flags: String,
@@ -53,52 +64,48 @@ impl Host {
         } else {
             &server.listen
         };
-        if let Some(exposed) = wanted
-            .iter()
-            .find(|address| !address.ip().to_canonical().is_loopback())
-            && !server.public
-            && !needs_credentials(server, common)
-        {
-            return Err(Error::usage(format!(
-                "listening on {exposed} would let anyone in; add --token-file (see `ebbtide token`) \
-                 or --client-ca, or --public if that is what you want"
-            )));
-        }
+        check_exposure(wanted, server, common)?;
         psp::check_server(server, common)?;
+        let operations = &server.operations;
         let credentials = Credentials::load_and_watch(common)?;
-        let tls = tls::server_config(credentials.clone(), server.client_ca.as_deref(), common)?;
+        let client_ca = server.client_ca.as_deref();
+        let mut tls = tls::server_config(credentials.clone(), client_ca, common)?;
+        let keys = (operations.ticket_key.as_deref())
+            .map(|path| TicketKeys::load_and_watch(path, client_ca, credentials.clone()))
+            .transpose()?;
+        if let Some(keys) = &keys {
+            tls.ticketer = Arc::new(keys.tickets.clone());
+        }
         let mut config = tuned_config(tls.clone(), common, tune)?;
+        operations.set_caps(&mut config);
         configure(&mut config);
 
-        let (mut sockets, mut listeners, mut addresses) = (Vec::new(), Vec::new(), Vec::new());
-        for address in wanted {
-            let v6_only = is_v6_only(*address, wanted);
-            let (socket, listener) =
-                bind(*address, v6_only).map_err(|error| cannot_listen(*address, &error))?;
-            addresses.push(
-                socket
-                    .local_addr()
-                    .map_err(|error| cannot_listen(*address, &error))?,
-            );
-            sockets.push(socket);
-            listeners.push(listener);
-        }
+        let (sockets, addresses) = bind_all(wanted)?;
         if addresses.len() > 1 {
             // A wildcard is no address that a client could use.
             let named = addresses.iter().filter(|at| !at.ip().is_unspecified());
             config.announce_addresses(named.copied());
         }
-        let endpoint = Endpoint::new(
-            endpoint_config(&credentials, &addresses),
-            Some(config),
-            sockets.remove(0),
-        )
-        .map_err(|error| cannot_listen(addresses[0], &error))?;
-        for (socket, address) in sockets.into_iter().zip(&addresses[1..]) {
-            endpoint
-                .add_socket(socket)
-                .map_err(|error| cannot_listen(*address, &error))?;
+        let mut shared = operations.endpoint_config()?;
+        keep_own_resets(&mut shared, &credentials, &addresses);
+        if let Some(keys) = &keys {
+            shared.token_keys(&keys.tokens);
+            if operations.is_routed_by_id() {
+                shared.reset_keys(&keys.tokens);
+            }
         }
+        let threads = common.threads.unwrap_or(1);
+        let workers = start_workers(shared, config, sockets, threads)
+            .map_err(|error| Error::io("cannot start the server's threads", &error))?;
+        let mut psp_addresses = Vec::new();
+        for (worker, shard) in workers.iter().zip(0..) {
+            let _context = worker.runtime.enter();
+            psp_addresses.extend(psp::listen(&worker.endpoint, wanted, server, shard)?);
+        }
+        let draining = CancellationToken::new();
+        let metrics = (operations.metrics)
+            .map(|at| metrics::listen(at, workers[0].endpoint.clone(), draining.clone()))
+            .transpose()?;
 
         let mut client_flags = String::new();
         if let Some(path) = &common.token_file {
@@ -108,9 +115,10 @@ impl Host {
             client_flags += " --cert cert.pem --key key.pem";
         }
         Ok(Self {
-            psp_addresses: psp::listen(&endpoint, wanted, server)?,
-            endpoint,
-            listeners,
+            workers,
+            draining,
+            metrics,
+            psp_addresses,
             tls,
             credentials,
             addresses,
@@ -143,19 +151,91 @@ impl Host {
             words.join(" "),
             self.client_flags
         ));
+        if let Some(address) = self.metrics {
+            console::note(format_args!("metrics at http://{address}/metrics"));
+        }
         let mut hello = json!({ "ok": true, "listen": self.addresses, "pin": pin.to_string() });
         if !self.psp_addresses.is_empty() {
             hello["psp"] = json!(self.psp_addresses);
         }
+        if let Some(address) = self.metrics {
+            hello["metrics"] = json!(address);
+        }
         console::json(&hello)
     }
 
+    /// Runs what `serve` makes of each shard and its TCP listeners, on that shard's thread. The
+    /// future ends once all of those have, and dropping it ends them.
+    pub(crate) fn spawn<F: Future<Output = ()> + Send + 'static>(
+        &mut self,
+        serve: impl Fn(Endpoint, Vec<TcpListener>) -> io::Result<F>,
+    ) -> Result<BoxFuture<'static, Vec<()>>> {
+        let mut tasks = JoinSet::new();
+        for worker in &mut self.workers {
+            let _context = worker.runtime.enter();
+            let serving = serve(
+                worker.endpoint.clone(),
+                std::mem::take(&mut worker.listeners),
+            );
+            tasks.spawn(serving.map_err(|error| Error::io("cannot listen on TCP", &error))?);
+        }
+        Ok(Box::pin(tasks.join_all()))
+    }
+
     pub(crate) async fn close(&self, code: VarInt) {
-        transport::close(&self.endpoint, code).await;
+        let endpoints = || self.workers.iter().map(|worker| &worker.endpoint);
+        join_all(endpoints().map(|endpoint| transport::close(endpoint, code))).await;
         if !self.psp_addresses.is_empty() {
-            console::note(psp::summary(&self.endpoint.psp_counters()));
+            let mut counters = Counters::default();
+            endpoints().for_each(|endpoint| counters += endpoint.psp_counters());
+            console::note(psp::summary(&counters));
         }
     }
+}
+
+fn check_exposure(wanted: &[SocketAddr], server: &ServerArgs, common: &CommonArgs) -> Result<()> {
+    let is_exposed = |at: &&SocketAddr| !at.ip().to_canonical().is_loopback() && !server.public;
+    if let Some(exposed) = wanted.iter().find(is_exposed)
+        && !needs_credentials(server, common)
+    {
+        return Err(Error::usage(format!(
+            "listening on {exposed} would let anyone in; add --token-file (see `ebbtide token`) \
+             or --client-ca, or --public if that is what you want"
+        )));
+    }
+    match server.operations.metrics.iter().find(is_exposed) {
+        Some(exposed) => Err(Error::usage(format!(
+            "anyone could read the metrics on {exposed}; add --public if that is what you want"
+        ))),
+        None => Ok(()),
+    }
+}
+
+type Sockets = Vec<(UdpSocket, TcpListener)>;
+
+fn bind_all(wanted: &[SocketAddr]) -> Result<(Sockets, Vec<SocketAddr>)> {
+    let one = |address: &SocketAddr| {
+        bind(*address, is_v6_only(*address, wanted))
+            .and_then(|(udp, tcp)| udp.local_addr().map(|bound| ((udp, tcp), bound)))
+            .map_err(|error| cannot_listen(*address, &error))
+    };
+    wanted.iter().map(one).collect()
+}
+
+fn start_workers(
+    shared: EndpointConfig,
+    config: ServerConfig,
+    mut sockets: Sockets,
+    threads: u16,
+) -> io::Result<Vec<Worker>> {
+    let (socket, listener) = sockets.remove(0);
+    let mut shards = Shards::new(shared, config, socket, threads.into())?;
+    shards.listen_tcp(listener)?;
+    for (socket, listener) in sockets {
+        shards.add_socket(socket)?;
+        shards.listen_tcp(listener)?;
+    }
+    shards.into_iter().enumerate().map(Worker::start).collect()
 }
 
 pub(crate) fn quic_config(tls: rustls::ServerConfig, common: &CommonArgs) -> Result<ServerConfig> {
@@ -180,14 +260,12 @@ fn tuned_config(
 /// A restarted server has the same secret, and so can tell its old clients at once to reconnect.
 /// Another with the same key must not, or it would hand out resets for this one's connections
 /// (RFC 9000, section 21.11); so the secret is also tied to this machine and these sockets.
-fn endpoint_config(credentials: &Credentials, addresses: &[SocketAddr]) -> EndpointConfig {
-    let mut config = EndpointConfig::default();
+fn keep_own_resets(config: &mut EndpointConfig, credentials: &Credentials, sockets: &[SocketAddr]) {
     if let Ok(interfaces) = if_addrs::get_if_addrs() {
         let machine: BTreeSet<IpAddr> = interfaces.iter().map(|interface| interface.ip()).collect();
-        let secret = credentials.derive(&format!("resets {addresses:?} {machine:?}"));
-        config.reset_keys(&ebbtide::SharedKeys::new(&secret));
+        let secret = credentials.derive(&format!("resets {sockets:?} {machine:?}"));
+        config.reset_keys(&SharedKeys::new(&secret));
     }
-    config
 }
 
 /// `[::]` takes IPv4 too, unless that has a socket of its own on the port.

@@ -5,22 +5,25 @@ mod download;
 mod hello;
 pub(crate) mod host;
 mod listing;
+mod metrics;
+mod operations;
 mod places;
 mod reload;
 mod secrets;
 mod site;
 mod targets;
 mod tcp;
+mod ticket_keys;
 mod tunnels;
 mod upload;
+mod workers;
 
 use std::sync::Arc;
 
 use ebbtide::TransportConfig;
-use futures_util::future::join_all;
-use tokio::net::TcpListener;
 
 use self::host::Host;
+pub(crate) use self::operations::OperationsArgs;
 use self::secrets::Secrets;
 use self::site::{Service, Site};
 pub(crate) use self::tunnels::Tunnels;
@@ -39,6 +42,12 @@ pub(crate) async fn run(args: ServeArgs) -> Result<()> {
     if !args.allow.is_empty() && !host::needs_credentials(&args.server, &args.common) {
         return Err(Error::usage(
             "--allow would let anyone reach its targets; add --token-file (see `ebbtide token`) or --client-ca",
+        ));
+    }
+    if args.early_data && args.server.operations.ticket_key.is_some() {
+        return Err(Error::usage(
+            "--early-data needs tickets that work once, and those of --ticket-key could be replayed to \
+             every server; drop one of the two",
         ));
     }
     let tunnels = Tunnels::new(args.allow.clone(), None, Status::listen()?);
@@ -71,14 +80,14 @@ pub(crate) async fn host_site(args: ServeArgs, tunnels: Tunnels) -> Result<()> {
         args.upload,
         tunnels,
     )));
-    let listeners = std::mem::take(&mut host.listeners)
-        .into_iter()
-        .map(|listener| {
-            host.endpoint.prepare_tcp_listener(&listener);
-            TcpListener::from_std(listener)
-                .map_err(|error| Error::io("cannot listen on TCP", &error))
-        });
-    let listeners = listeners.collect::<Result<Vec<_>>>()?;
+    let mut settings = ebbtide_h3::Config::default();
+    settings.extended_connect(has_tunnels);
+    let http3 = ebbtide_h3::Server::new(settings);
+    let operations = &args.server.operations;
+    let places = (operations.max_connections).map_or(limits::TCP_CONNECTIONS, |most| most as usize);
+    let ports = tcp::Ports::new(host.tls.clone(), service, draining.clone(), places);
+    let serving = host.spawn(|endpoint, listeners| ports.serve(&http3, endpoint, listeners))?;
+    drop(ports);
     host.announce(|address| match (&args.dir, args.allow.first()) {
         _ if has_vpn => format!("vpn https://{address}"),
         (None, Some(target)) => format!(
@@ -88,25 +97,13 @@ pub(crate) async fn host_site(args: ServeArgs, tunnels: Tunnels) -> Result<()> {
         _ => format!("get -r https://{address}/"),
     })?;
 
-    let mut settings = ebbtide_h3::Config::default();
-    settings.extended_connect(has_tunnels);
-    let http3 = ebbtide_h3::Server::new(settings);
-    let tcp = tcp::Server::new(
-        host.tls.clone(),
-        host.endpoint.clone(),
-        service,
-        draining.clone(),
-    );
-    let serving = async {
-        let over_tcp = join_all(listeners.into_iter().map(|listener| tcp.serve(listener)));
-        tokio::join!(tcp.serve_http3(&http3), over_tcp)
-    };
     let giving_up = async {
         stop.requested().await;
         console::note("finishing the requests under way; signal again to stop at once");
         http3.shutdown();
         draining.cancel();
-        if tokio::time::timeout(limits::DRAIN_TIMEOUT, stop.requested())
+        host.draining.cancel();
+        if tokio::time::timeout(operations.drain_timeout(), stop.requested())
             .await
             .is_err()
         {

@@ -162,10 +162,10 @@ impl Watcher {
 }
 
 /// Files, and the versions in which they were last seen.
-struct Watched(Vec<(PathBuf, Option<Version>)>);
+pub(super) struct Watched(Vec<(PathBuf, Option<Version>)>);
 
 impl Watched {
-    fn new<const N: usize>(paths: [&Option<PathBuf>; N]) -> Self {
+    pub(super) fn new<const N: usize>(paths: [&Option<PathBuf>; N]) -> Self {
         Self(
             paths
                 .into_iter()
@@ -175,7 +175,7 @@ impl Watched {
         )
     }
 
-    fn changed(&mut self) -> bool {
+    pub(super) fn changed(&mut self) -> bool {
         let mut changed = false;
         for (path, seen) in &mut self.0 {
             let now = version(path);

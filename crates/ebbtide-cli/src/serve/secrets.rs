@@ -32,6 +32,8 @@ impl Secrets {
         let mut private = vec![
             common.key.clone(),
             common.token_file.clone(),
+            server.operations.ticket_key.clone(),
+            server.operations.lb_key.clone(),
             Identity::stored_path(),
             path_from_env("SSLKEYLOGFILE"),
         ];

@@ -66,6 +66,7 @@ impl Site {
         if head.method == Method::HEAD {
             *response.body_mut() = Body::default();
         }
+        super::metrics::count_response(response.status());
         if console::is_verbose() {
             let peer = head
                 .extensions
@@ -78,10 +79,14 @@ impl Site {
                 (path, _) => path,
             };
             let (method, status) = (&head.method, response.status().as_u16());
-            console::detail(format_args!(
-                "{peer} {method} {path} {:?} {status}",
-                head.version
-            ));
+            let version = format!("{:?}", head.version);
+            console::detail_with(
+                format_args!("{peer} {method} {path} {version} {status}"),
+                serde_json::json!({
+                    "peer": peer, "method": method.as_str(), "path": path,
+                    "version": version, "status": status,
+                }),
+            );
         }
         response
     }

@@ -2,13 +2,14 @@
 //! clients without HTTP/3 and for browsers to learn of it.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use ebbtide::{Carrier, Connection, Endpoint};
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join, join_all};
 use http::{Request, header};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
@@ -17,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_rustls::server::StartHandshake;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use tower_service::Service as _;
 
@@ -27,48 +28,100 @@ use super::site::{Response, Service, set};
 use crate::protocol::BoxError;
 use crate::{console, limits};
 
-#[derive(Clone)]
-pub(super) struct Server {
+/// What the shards of a server share.
+pub(super) struct Ports {
+    shared: Arc<Shared>,
+    /// Each shard holds this until its HTTP/3 has drained.
+    busy: Arc<DropGuard>,
+}
+
+struct Shared {
     tls: Arc<rustls::ServerConfig>,
-    endpoint: Endpoint,
     service: Service,
     draining: CancellationToken,
-    /// Cancelled once HTTP/3 has drained. Until then, its TCPLS sessions may need new connections.
+    /// Cancelled once HTTP/3 has drained on every shard. Until then, its TCPLS sessions may need
+    /// new connections, which any shard may take.
     drained: CancellationToken,
     places: Arc<Places>,
 }
 
-impl Server {
+impl Ports {
     pub(super) fn new(
         mut tls: rustls::ServerConfig,
-        endpoint: Endpoint,
         service: Service,
         draining: CancellationToken,
+        places: usize,
     ) -> Self {
         tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
-        Self {
+        let shared = Arc::new(Shared {
             tls: Arc::new(tls),
-            endpoint,
             service,
             draining,
             drained: CancellationToken::new(),
-            places: Places::new(limits::TCP_CONNECTIONS),
-        }
+            places: Places::new(places),
+        });
+        let busy = Arc::new(shared.drained.clone().drop_guard());
+        Self { shared, busy }
     }
 
-    /// Serves HTTP/3, over QUIC and over the TCPLS sessions of this server, until it has drained.
-    pub(super) async fn serve_http3(&self, http3: &ebbtide_h3::Server) {
-        let (service, places) = (self.service.clone(), self.places.clone());
+    /// Serves one shard's clients on every carrier, until it has drained and `self` is dropped.
+    pub(super) fn serve(
+        &self,
+        http3: &ebbtide_h3::Server,
+        endpoint: Endpoint,
+        listeners: Vec<std::net::TcpListener>,
+    ) -> io::Result<impl Future<Output = ()> + use<>> {
+        let adopt = |listener| {
+            endpoint.prepare_tcp_listener(&listener);
+            TcpListener::from_std(listener)
+        };
+        let listeners: Vec<_> = listeners
+            .into_iter()
+            .map(adopt)
+            .collect::<io::Result<_>>()?;
+        let (shared, busy, http3) = (self.shared.clone(), self.busy.clone(), http3.clone());
+        let server = Server { shared, endpoint };
+        Ok(async move {
+            let over_tcp = join_all(listeners.into_iter().map(|listener| server.serve(listener)));
+            let over_streams = async {
+                server.serve_http3(&http3).await;
+                drop(busy);
+            };
+            tokio::select! {
+                _ = join(over_streams, over_tcp) => {}
+                () = server.refuse_newcomers() => {}
+            }
+        })
+    }
+}
+
+#[derive(Clone)]
+struct Server {
+    shared: Arc<Shared>,
+    endpoint: Endpoint,
+}
+
+impl Server {
+    async fn serve_http3(&self, http3: &ebbtide_h3::Server) {
+        let (service, places) = (self.shared.service.clone(), self.shared.places.clone());
         http3
             .serve(&self.endpoint, Http3Handler { service, places })
             .await;
-        self.drained.cancel();
+    }
+
+    /// A client that is told at once can try another server.
+    async fn refuse_newcomers(&self) {
+        self.shared.draining.cancelled().await;
+        while let Some(incoming) = self.endpoint.accept().await {
+            incoming.refuse();
+        }
     }
 
     /// Returns once HTTP/3 has drained and every connection has ended.
-    pub(super) async fn serve(&self, listener: TcpListener) {
+    async fn serve(&self, listener: TcpListener) {
         let connections = TaskTracker::new();
-        self.drained
+        self.shared
+            .drained
             .run_until_cancelled(self.accept(listener, &connections))
             .await;
         connections.close();
@@ -82,7 +135,7 @@ impl Server {
                 sleep(limits::MIN_BACKOFF).await;
                 continue;
             };
-            let (server, place) = (self.clone(), Arc::new(self.places.take(peer).await));
+            let (server, place) = (self.clone(), Arc::new(self.shared.places.take(peer).await));
             connections.spawn(async move {
                 let conversation = server.converse(stream, peer, place.clone());
                 if let Some(Err(error)) = place.eviction.run_until_cancelled(conversation).await {
@@ -105,7 +158,7 @@ impl Server {
         let port = stream.local_addr()?.port();
         let deadline = Instant::now() + limits::CONNECT_TIMEOUT;
         let hello = timeout_at(deadline, hello::read(&mut stream));
-        let Some(hello) = self.drained.run_until_cancelled(hello).await else {
+        let Some(hello) = self.shared.drained.run_until_cancelled(hello).await else {
             return Ok(());
         };
         let hello = hello??;
@@ -115,6 +168,7 @@ impl Server {
             Hello::Tcpls(read) => {
                 let serving = self.endpoint.serve_tcp(stream, &read);
                 return Ok(self
+                    .shared
                     .drained
                     .run_until_cancelled(serving)
                     .await
@@ -122,8 +176,8 @@ impl Server {
             }
             Hello::Other(accepted) => StartHandshake::from_parts(*accepted, stream),
         };
-        let handshake = timeout_at(deadline, accepted.into_stream(self.tls.clone()));
-        let Some(stream) = self.draining.run_until_cancelled(handshake).await else {
+        let handshake = timeout_at(deadline, accepted.into_stream(self.shared.tls.clone()));
+        let Some(stream) = self.shared.draining.run_until_cancelled(handshake).await else {
             return Ok(());
         };
         let stream = stream??;
@@ -131,7 +185,7 @@ impl Server {
 
         let (requested, requests) = watch::channel(false);
         let service = Handler {
-            service: self.service.clone(),
+            service: self.shared.service.clone(),
             peer,
             port,
             requested,
@@ -170,7 +224,7 @@ impl Server {
         };
         tokio::select! {
             outcome = connection.as_mut() => return Ok(outcome?),
-            _ = self.draining.run_until_cancelled(idle) => {}
+            _ = self.shared.draining.run_until_cancelled(idle) => {}
         }
         // One that never asked for anything may never finish its preface either.
         if *requests.borrow() {

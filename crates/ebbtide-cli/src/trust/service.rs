@@ -121,9 +121,7 @@ pub(super) async fn serve(
     let mut host = Host::start(&server, &common, |config| {
         config.alpn(&[ebbtide_h3::ALPN]);
     })?;
-    // Only HTTP/3 is served, so the TCP ports are let go.
-    let listeners = std::mem::take(&mut host.listeners).into_iter();
-    let listen: Vec<_> = listeners.flat_map(|port| port.local_addr()).collect();
+    let listen = host.addresses.clone();
     let mut told = Ok(());
     host.announce(|address| {
         let (url, pin) = (format!("https://{address}"), keys::pin(key).to_string());
@@ -144,10 +142,18 @@ pub(super) async fn serve(
         uploads: Arc::new(Semaphore::new(limits::CONCURRENT_UPLOADS)),
         unread: Arc::new(Semaphore::new(limits::UNREAD_KIB)),
     };
-    let http3 = ebbtide_h3::Server::default();
+    // Only HTTP/3 is served, so the TCP ports are let go.
+    let serving = host.spawn(|endpoint, _| {
+        let service = service.clone();
+        Ok(async move {
+            ebbtide_h3::Server::default()
+                .serve(&endpoint, service)
+                .await
+        })
+    })?;
     // Whatever has been answered is on the disk, so there is nothing to wind down.
     let outcome = tokio::select! {
-        () = http3.serve(&host.endpoint, service) => Ok(()),
+        _ = serving => Ok(()),
         () = stop.requested() => Ok(()),
         outcome = work => outcome,
     };

@@ -51,7 +51,7 @@ pub(crate) struct VpnArgs {
     url: Option<Url>,
     /// Run the server; needs --token-file or --client-ca
     #[arg(long, requires = "subnet", conflicts_with_all = ["url", "address", "ClientArgs"])]
-    serve: bool,
+    pub(crate) serve: bool,
     /// The addresses that a server hands out, of which it takes the first; once for IPv4, and once
     /// for IPv6
     #[arg(long, value_name = "CIDR", conflicts_with = "url", value_parser = parse_subnet)]
@@ -78,7 +78,7 @@ pub(crate) struct VpnArgs {
     #[command(flatten)]
     client: ClientArgs,
     #[command(flatten)]
-    common: CommonArgs,
+    pub(crate) common: CommonArgs,
 }
 
 /// This end's way into its own system's network stack.

@@ -2,6 +2,7 @@
 
 mod access;
 mod algorithms;
+mod balancers;
 mod certificates;
 mod command_line;
 mod confinement;
@@ -9,6 +10,7 @@ mod crashes;
 mod download;
 mod forward;
 mod http;
+mod operations;
 mod paths;
 mod perf;
 #[cfg(feature = "plugins")]

@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use crate::support::fleet::{Visitor, block_on};
 use crate::support::wire::Client;
 use crate::support::{Home, assert_has, snapshot};
 
@@ -41,6 +42,16 @@ fn an_identity_keeps_its_pin_and_a_partial_upload_its_progress() {
     ];
     assert_eq!(client.put("/file", &fields, &[0; 69_996]).status(), 201);
     assert!(home.read("www/file").starts_with(b"abcd\0"));
+}
+
+#[test]
+fn a_file_of_ticket_keys_is_still_shared() {
+    let home = restored();
+    home.write("www/file", "content");
+    let servers = [(); 2].map(|()| home.serve("--ticket-key ticket.key"));
+    let visitor = Visitor::new(&home);
+    let resumed = (servers.each_ref()).map(|it| block_on(visitor.visit(it.address)).resumed);
+    assert_eq!(resumed, [false, true]);
 }
 
 #[test]

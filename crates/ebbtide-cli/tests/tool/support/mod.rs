@@ -1,5 +1,6 @@
 //! A scratch home in which to run the tool, and servers started there.
 
+pub(crate) mod fleet;
 pub(crate) mod proxy;
 pub(crate) mod relay;
 pub(crate) mod wire;

@@ -1,6 +1,8 @@
 //! All that the tool prints. Messages go to stderr and results to stdout, and both are escaped
 //! here, so that no file name or peer can steer the terminal.
 
+mod log;
+
 use std::fmt::{Display, Write as _};
 use std::io::{self, IsTerminal, Write as _};
 use std::sync::OnceLock;
@@ -8,12 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::args::OutputArgs;
+use crate::args::{LogFormat, OutputArgs};
 use crate::error::{Error, Result};
 
 static CONSOLE: OnceLock<Console> = OnceLock::new();
@@ -27,7 +29,8 @@ struct Console {
 
 impl Console {
     fn new(options: OutputArgs) -> Self {
-        let target = match io::stderr().is_terminal() && !options.quiet {
+        let is_plain = options.log_format == LogFormat::Text && !options.quiet;
+        let target = match io::stderr().is_terminal() && is_plain {
             true => ProgressDrawTarget::stderr(),
             false => ProgressDrawTarget::hidden(),
         };
@@ -55,6 +58,10 @@ pub(crate) fn configure(options: &OutputArgs) {
     let library_log = tracing_subscriber::fmt::layer()
         .without_time()
         .with_writer(io::stderr);
+    let library_log = match options.log_format {
+        LogFormat::Text => library_log.boxed(),
+        LogFormat::Json => log::LibraryLog.boxed(),
+    };
     tracing_subscriber::registry()
         .with(library_log.with_filter(Targets::new().with_target("ebbtide", level)))
         .init();
@@ -70,29 +77,36 @@ pub(crate) fn is_verbose() -> bool {
 
 /// A line that only `-v` shows.
 pub(crate) fn detail(line: impl Display) {
+    detail_with(line, json!({}));
+}
+
+/// The same, with an object of its parts for the JSON log.
+pub(crate) fn detail_with(line: impl Display, fields: Value) {
     if is_verbose() {
-        say(line);
+        say(Level::INFO, line, fields);
     }
 }
 
 /// A line that `-q` hides.
 pub(crate) fn note(line: impl Display) {
     if !console().options.quiet {
-        say(line);
+        answer(line);
     }
 }
 
 /// A line that the user has asked for, which not even `-q` hides.
 pub(crate) fn answer(line: impl Display) {
-    say(line);
+    say(Level::INFO, line, json!({}));
 }
 
 pub(crate) fn warn(line: impl Display) {
-    note(format_args!("warning: {line}"));
+    if !console().options.quiet {
+        say(Level::WARN, line, json!({}));
+    }
 }
 
 pub(crate) fn error(error: &Error) {
-    say(format_args!("error: {error}"));
+    say(Level::ERROR, error, json!({ "kind": error.kind }));
 }
 
 /// Reports the failure of the whole command.
@@ -117,7 +131,11 @@ pub(crate) fn json(object: &impl Serialize) -> Result<()> {
     }
     let text = serde_json::to_string(object)
         .map_err(|error| Error::io("cannot write JSON", &error.into()))?;
-    // serde_json lets DEL, C1 and direction controls through. They can only be inside strings.
+    print(&escape_json(&text))
+}
+
+/// serde_json lets DEL, C1 and direction controls through. They can only be inside strings.
+fn escape_json(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         match is_unprintable(c) {
@@ -125,7 +143,7 @@ pub(crate) fn json(object: &impl Serialize) -> Result<()> {
             false => safe.push(c),
         }
     }
-    print(&safe)
+    safe
 }
 
 /// A bar that is drawn only on a terminal, and that messages do not tear.
@@ -150,8 +168,20 @@ fn is_unprintable(c: char) -> bool {
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-fn say(line: impl Display) {
-    let line = escape(&line.to_string()) + "\n";
+fn say(level: Level, line: impl Display, mut fields: Value) {
+    write_line(match (console().options.log_format, level) {
+        (LogFormat::Json, _) => {
+            fields["message"] = line.to_string().into();
+            log::record(level, fields)
+        }
+        (_, Level::ERROR) => escape(&format!("error: {line}")),
+        (_, Level::WARN) => escape(&format!("warning: {line}")),
+        _ => escape(&line.to_string()),
+    });
+}
+
+fn write_line(line: String) {
+    let line = line + "\n";
     // With stderr gone there is nobody left to tell.
     let _ = console()
         .bars
