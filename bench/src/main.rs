@@ -8,7 +8,7 @@ use clap::{Parser, Subcommand};
 use serde_json::from_str;
 
 use crate::ends::{Direction, Job};
-use crate::measures::{Plan, connections, files, loopback, memory, page, psp};
+use crate::measures::{Plan, connections, files, loopback, memory, page, psp, soak};
 use crate::process::tell_parent;
 use crate::targets::Outcome;
 
@@ -34,7 +34,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Every measure but `files`.
+    /// Every measure but `files` and `soak`.
     All {
         /// A build of this program with thin LTO. Without one, `lto` is left out.
         #[arg(long)]
@@ -87,6 +87,15 @@ enum Command {
         /// Passed on to the tool.
         #[arg(long)]
         max_udp_payload: Option<u16>,
+    },
+    /// `ebbtide serve` with 1,000 and 10,000 connections, and then under churn.
+    Soak {
+        /// A release build of the tool.
+        #[arg(long)]
+        tool: PathBuf,
+        /// How long the churn lasts.
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(2..=1440))]
+        minutes: u32,
     },
     /// What plugins cost in goodput over loopback.
     #[cfg(feature = "plugins")]
@@ -154,6 +163,7 @@ impl Command {
                 tool,
                 max_udp_payload,
             } => files::compare(plan, &tool, max_udp_payload)?,
+            Self::Soak { tool, minutes } => soak::run(plan, &tool, minutes)?,
             #[cfg(feature = "plugins")]
             Self::Plugins { without } => measures::plugins::goodput(plan, &without)?,
             #[cfg(feature = "plugins")]

@@ -75,6 +75,10 @@ impl Process {
         Ok(Self { child, lines })
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// The next line of its output, as JSON.
     pub fn read<T: DeserializeOwned>(&mut self) -> Result<T> {
         let line = self

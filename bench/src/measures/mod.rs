@@ -20,6 +20,7 @@ pub mod plugins;
 #[cfg(feature = "plugins")]
 pub mod proofs;
 pub mod psp;
+pub mod soak;
 
 #[derive(Args)]
 pub struct Plan {
