@@ -635,3 +635,22 @@ fn random_frames_about_paths_do_no_harm() {
         );
     }
 }
+
+/// RFC 9001 §4.9.2: the Handshake packets leave the flight of the path that carried them.
+#[test]
+fn handshake_done_may_come_on_another_path() {
+    for version in VERSIONS {
+        let mut rig = Rig::new(version, Side::Client);
+        let mut peer = BarePeer::new(&mut rig);
+        peer.parameters
+            .set_number(Parameters::MAX_PATH_ID, PEER_LIMIT);
+        peer.handshake();
+        assert_eq!(rig.request(1), Ok(1));
+        rig.send_on(1, &[Frame::new(HANDSHAKE_DONE, &[])]);
+        rig.assert_open();
+        rig.acknowledge_path(0);
+        let paths = rig.target().paths();
+        assert_eq!(paths[1].bytes_in_flight, 0);
+        assert!(paths[1].bytes_received > 0);
+    }
+}

@@ -179,7 +179,10 @@ impl Connection {
             Frame::PathChallenge(data) => self.on_path_challenge(route, data),
             Frame::PathResponse(data) => self.on_path_response(now, data),
             Frame::Close(close) => self.on_peer_close(now, &close),
-            Frame::HandshakeDone => self.confirm_handshake(now),
+            // The handshake's packets are in flight on the initial path, whichever brings this.
+            Frame::HandshakeDone => {
+                self.with_path(PathId::INITIAL, |this| this.confirm_handshake(now));
+            }
             Frame::AckFrequency(request) => self.on_ack_frequency(request)?,
             Frame::ImmediateAck => self.path.space.received.ack_now(),
         }
