@@ -56,6 +56,21 @@ fn a_forged_version_negotiation_packet_is_found_out() {
     }
 }
 
+/// RFC 8999 §6
+#[test]
+fn a_version_negotiation_packet_with_no_versions_or_a_truncated_one_is_ignored() {
+    for version in VERSIONS {
+        for cut in [4, 1] {
+            let mut rig = Rig::new(version, Side::Client);
+            rig.start_bare();
+            let mut packet = rig.session.version_negotiation(&[0x1a2a_3a4a]);
+            packet.truncate(packet.len() - cut);
+            rig.inject(packet);
+            rig.assert_open();
+        }
+    }
+}
+
 #[test]
 fn after_negotiation_the_server_must_list_its_versions() {
     for (preferred, other) in downgrades() {

@@ -225,6 +225,8 @@ impl Connection {
             || client.after_negotiation_packet
             || *packet.source != *handshake.original_destination
             || listed.contains(&self.version.number())
+            // RFC 8999 §6
+            || listed.is_empty()
         {
             return;
         }
