@@ -74,6 +74,7 @@ impl LocalIds {
     }
 
     /// Replaces every ID, unless the peer has yet to give up those of the last rotation (§5.1.2).
+    /// Those that it has yet to hear of are still announced, or it would never give them up.
     pub(crate) fn rotate(&mut self) {
         if self
             .issued
@@ -81,7 +82,6 @@ impl LocalIds {
             .all(|(sequence, ..)| *sequence >= self.retire_prior_to)
         {
             self.retire_prior_to = self.next_sequence;
-            self.unannounced.clear();
         }
     }
 

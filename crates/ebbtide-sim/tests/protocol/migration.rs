@@ -1,12 +1,13 @@
 //! Connection IDs, NAT rebinding, migration and the preferred address.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use ebbtide_proto::{
-    ConnectionId, ConnectionIdGenerator, EndpointConfig, Event, MigrateError, Side,
+    Addresses, ConnectionId, ConnectionIdGenerator, Datagrams, Ecn, EndpointConfig, Event,
+    MigrateError, Side,
 };
 use ebbtide_sim::{CLIENT, Conditions, Datagram, Host, Pair, SERVER, Sim};
 
@@ -57,6 +58,39 @@ fn rotation_replaces_the_ids_in_both_directions_again_and_again() {
             sim.end(pair, side).rotate_connection_ids();
             sim.run_for(5 * RTT);
         }
+    }
+}
+
+/// RFC 9000 §5.1.1
+#[test]
+fn a_rotation_leaves_out_no_sequence_number_and_allows_the_next() {
+    for mut sim in sims() {
+        let traces = Traces::default();
+        sim.transport(|config| traces.attach(config));
+        let pair = settled(&mut sim);
+        // The server has an ID to announce, in place of the one that this retires.
+        sim.end(pair, Side::Client).rotate_connection_ids();
+        let (now, retirement) = (sim.now, intercept(&mut sim));
+        let server = sim.server.connections.get_mut(&pair.server).unwrap();
+        for mut datagram in retirement {
+            let (local, remote) = (datagram.to, datagram.from);
+            let (addresses, data) = (Addresses { local, remote }, &mut datagram.data);
+            server.receive(
+                now,
+                Datagrams::new(addresses, Ecn::NotEct, data, usize::MAX),
+            );
+        }
+        sim.server.endpoint.maintain(now, pair.server, server);
+
+        let [first, second] = [(); 2].map(|()| {
+            sim.end(pair, Side::Server).rotate_connection_ids();
+            sim.run_for(10 * RTT);
+            let frames = traces.frames_sent(Side::Server, "new_connection_id");
+            let numbers = frames.iter().map(|frame| frame["sequence_number"].as_u64());
+            numbers.flatten().collect::<BTreeSet<_>>()
+        });
+        assert!(second.len() > first.len());
+        assert_eq!(second, (1..=second.len() as u64).collect());
     }
 }
 
