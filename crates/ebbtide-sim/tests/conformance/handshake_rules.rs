@@ -407,3 +407,25 @@ fn a_reset_token_ends_only_its_own_connection() {
         assert_eq!(rig.target().close_reason(), Some(&ConnectionError::Reset));
     }
 }
+
+/// §10.3.1: the connection drains, so the resets that its other packets drew get no answer.
+#[test]
+fn nothing_is_sent_after_a_stateless_reset() {
+    for (version, target) in every_target() {
+        let mut rig = Rig::new(version, target).bare();
+        let mut new_id = Frame::new_connection_id(1, 1, b"other ID");
+        new_id.strings[2] = vec![7; 16];
+        rig.send(&[new_id]);
+        rig.wait(30);
+        for link in [&mut rig.sim.up, &mut rig.sim.down] {
+            link.tap(|_| panic!("the target sent something"));
+        }
+        for _ in 0..3 {
+            rig.inject([vec![0x40; 30], vec![7; 16]].concat());
+            rig.wait(1);
+            assert_eq!(rig.target().close_reason(), Some(&ConnectionError::Reset));
+        }
+        rig.wait(5000);
+        assert!(rig.target().is_drained());
+    }
+}

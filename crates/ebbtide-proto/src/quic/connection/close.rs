@@ -175,14 +175,13 @@ impl Connection {
     }
 
     pub(super) fn on_peer_close(&mut self, now: Instant, close: &Close<'_>) {
-        let reason = (*close).into();
-        self.end(
-            now,
-            State::Draining {
-                until: self.linger_until(now),
-            },
-            reason,
-        );
+        self.drain(now, (*close).into());
+    }
+
+    /// Ends at the peer's word, and lets the packets that are under way draw no answer (§10.2.2).
+    pub(super) fn drain(&mut self, now: Instant, reason: ConnectionError) {
+        let until = self.linger_until(now);
+        self.end(now, State::Draining { until }, reason);
     }
 
     /// §10.2.1.

@@ -307,7 +307,7 @@ impl Connection {
             .all_paths()
             .any(|path| path.remote_ids.is_stateless_reset(datagram));
         if is_reset {
-            self.abort(now, ConnectionError::Reset);
+            self.drain(now, ConnectionError::Reset);
         }
         is_reset
     }
