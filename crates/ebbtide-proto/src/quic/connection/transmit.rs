@@ -91,13 +91,25 @@ impl Connection {
     fn prepare_to_send(&mut self, now: Instant) {
         self.close_if_delivered(now);
         self.prepare_path(now);
-        let (Some(keys), true) = (&self.keys, self.handshake.confirmed) else {
+        let Some(keys) = &self.keys else {
             return;
         };
         let interval = self.config.key_update_interval;
         if !self.pending.key_update && !keys.is_worn(self.stats.packets_sent, interval) {
             return;
         }
+        // A server that never confirms the handshake allows no update, but the limit still holds.
+        if self.handshake.confirmed {
+            self.seek_key_update();
+        }
+        let usage = (self.keys.as_ref()).map(|keys| keys.check_usage(self.stats.packets_sent));
+        if let Some(Err(error)) = usage {
+            self.fail(now, error);
+        }
+    }
+
+    /// Updates the keys, or else asks for the acknowledgement that allows it (RFC 9001 §6.1).
+    fn seek_key_update(&mut self) {
         let is_acknowledged = |path: &Path| {
             path.key_marks
                 .is_acknowledged(path.space.sent.largest_acked)
@@ -110,16 +122,9 @@ impl Connection {
             };
             let asked = self.all_paths().any(is_asking);
             self.pending.ping |= !asked;
-        } else if !keys.is_fresh() {
+        } else if self.keys.as_ref().is_some_and(|keys| !keys.is_fresh()) {
             self.update_keys();
             self.pending.ping |= std::mem::take(&mut self.pending.key_update);
-        }
-        if let Some(Err(error)) = self
-            .keys
-            .as_ref()
-            .map(|keys| keys.check_usage(self.stats.packets_sent))
-        {
-            self.fail(now, error);
         }
     }
 
