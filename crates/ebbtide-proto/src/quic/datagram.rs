@@ -89,9 +89,9 @@ impl DatagramQueue {
     }
 
     /// The first datagram, after dropping those that have expired or can never fit again.
-    pub(crate) fn peek(&mut self, now: Instant, max_len: usize) -> Option<&Bytes> {
+    pub(crate) fn peek(&mut self, now: Instant, max_len: Option<usize>) -> Option<&Bytes> {
         let useless = |(data, expiry): &(Bytes, Option<Instant>)| {
-            data.len() > max_len || expiry.is_some_and(|at| at < now)
+            max_len.is_none_or(|max| data.len() > max) || expiry.is_some_and(|at| at < now)
         };
         while self.queue.front().is_some_and(useless) {
             self.pop();

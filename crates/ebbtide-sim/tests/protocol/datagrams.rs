@@ -59,6 +59,7 @@ fn the_limit_of_the_peer_applies() {
     for mut sim in sims() {
         for (buffer, error) in [
             (0, SendDatagramError::UnsupportedByPeer),
+            (1, SendDatagramError::UnsupportedByPeer),
             (500, SendDatagramError::TooLarge),
         ] {
             sim.transport(|config| config.datagram_receive_buffer(buffer));

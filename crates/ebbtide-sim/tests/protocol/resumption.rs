@@ -1,6 +1,6 @@
 //! Session resumption and 0-RTT.
 
-use ebbtide_proto::{ConnectionHandle, Dir, Side, StreamId, Version};
+use ebbtide_proto::{ConnectionHandle, Dir, Side, StreamId, Version, WhenFull};
 use ebbtide_sim::{Admission, Conditions, Identity, Pair, Sim, content};
 
 use crate::support::*;
@@ -228,4 +228,22 @@ fn a_client_reconnects_to_a_server_that_has_dropped_the_version_of_its_ticket() 
     let pair = sim.connect();
     assert_eq!(sim.end(pair, Side::Client).version(), Version::V1);
     exchange(&mut sim, pair, 10_000);
+}
+
+/// RFC 9221 §3
+#[test]
+fn not_even_an_empty_datagram_goes_to_a_server_that_no_longer_takes_any() {
+    for mut sim in sims().map(with_tickets) {
+        sim.transport(|config| config.datagram_receive_buffer(0));
+        let handle = sim.start();
+        // More than the initial window, so that the last is still queued after the handshake.
+        for len in [1000; 30].into_iter().chain([0]) {
+            let data = vec![0; len].into();
+            let queued = client(&mut sim, handle).send_datagram(data, WhenFull::Block, None);
+            assert_eq!(queued, Ok(()));
+        }
+        let pair = sim.establish(handle);
+        exchange(&mut sim, pair, 10_000);
+        assert_eq!(sim.end(pair, Side::Server).close_reason(), None);
+    }
 }

@@ -80,7 +80,7 @@ impl Connection {
         if self.outgoing_datagrams.is_empty() {
             return false;
         }
-        let max_len = self.max_datagram_size().unwrap_or(0);
+        let max_len = self.max_datagram_size();
         let room = self.datagram_room(&self.path, size);
         let fits = self
             .outgoing_datagrams
@@ -315,7 +315,7 @@ impl Connection {
     /// Returns whether any was added.
     fn push_datagrams(&mut self, now: Instant, builder: &mut Builder<'_>) -> bool {
         let mut pushed = false;
-        let max_len = self.max_datagram_size().unwrap_or(0);
+        let max_len = self.max_datagram_size();
         while self
             .outgoing_datagrams
             .peek(now, max_len)

@@ -241,7 +241,8 @@ impl Connection {
         let room = |path: &Path| self.datagram_room(path, path.link.mtu.confirmed());
         let working = self.all_paths().filter(|path| path.works());
         let by_path = working.map(room).min().unwrap_or_else(|| room(&self.path));
-        (by_peer > 0).then(|| by_peer.saturating_sub(DATAGRAM_FIELDS).min(by_path))
+        // Even an empty datagram's frame takes two bytes.
+        (by_peer >= 2).then(|| by_peer.saturating_sub(DATAGRAM_FIELDS).min(by_path))
     }
 
     /// The largest datagram that is sure to fit in a packet of `size`.

@@ -195,7 +195,7 @@ impl Session {
     }
 
     fn write_frames(&mut self, now: Instant, at: usize, share: Share, out: &mut [u8]) -> usize {
-        let (rtt, datagram_size) = (self.longest_rtt(), self.max_datagram_size().unwrap_or(0));
+        let (rtt, datagram_size) = (self.longest_rtt(), self.max_datagram_size());
         let (is_established, burst) = (!self.is_handshaking(), self.paths[at].burst() as u64);
         let Path {
             id,
