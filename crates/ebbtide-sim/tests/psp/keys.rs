@@ -1,9 +1,12 @@
 //! When a connection changes its associations.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
-use ebbtide_proto::psp::{Config, Device, Status};
-use ebbtide_proto::{Event, Side};
+use ebbtide_proto::psp::{Config, Device, Header, Status};
+use ebbtide_proto::{Addresses, Datagrams, Event, Side};
+use ebbtide_sim::{Conditions, Sim, Transfer};
 
 use crate::support::{Net, SECOND, SIDES, is_psp, spi, statuses};
 
@@ -101,4 +104,53 @@ fn one_evicted_at_both_ends_fetches_more_over_ordinary_quic() {
     let capture = net.capture(Side::Client);
     net.exchange(pair, 100_000);
     assert!(capture.take().iter().all(is_psp));
+}
+
+#[test]
+fn no_key_stays_in_the_buffer_that_it_arrived_in() {
+    for mut net in Net::all(Conditions::default()) {
+        let sent = net.capture(Side::Server);
+        let arriving = Rc::new(RefCell::new(Vec::new()));
+        let queue = arriving.clone();
+        net.sim.down.tap(move |datagram| {
+            queue.borrow_mut().push(datagram.clone());
+            false
+        });
+        let (client, mut left) = (net.sim.start(), Vec::new());
+        let mut deliver = |sim: &mut Sim| {
+            for mut datagram in arriving.take() {
+                let (local, remote) = (datagram.to, datagram.from);
+                let (addresses, data) = (Addresses { local, remote }, &mut datagram.data);
+                let datagrams = Datagrams::new(addresses, datagram.ecn, data, usize::MAX);
+                let connection = sim.client.connections.get_mut(&client).unwrap();
+                connection.receive(sim.now, datagrams);
+                left.extend(datagram.data);
+            }
+        };
+        // The first set comes over ordinary QUIC, and the second inside PSP, amid stream data.
+        for _ in 0..300 {
+            net.sim.run_for(SECOND / 1000);
+            deliver(&mut net.sim);
+        }
+        let pair = net.sim.pair_of(client).unwrap();
+        let mut download = Transfer::new(pair, Side::Server, &[300_000]);
+        for step in 0..300 {
+            if step == 30 {
+                net.rotate(Side::Server);
+            }
+            download.pump(&mut net.sim);
+            net.sim.run_for(SECOND / 1000);
+            deliver(&mut net.sim);
+        }
+
+        let packets = sent.take().into_iter().filter(is_psp);
+        let headers = packets.map(|packet| Header::read(&packet.data).unwrap());
+        let used: HashSet<_> = headers.map(|header| (header.version, header.spi)).collect();
+        assert!(used.len() >= 2);
+        for (version, spi) in used {
+            let association = net.devices[Side::Server as usize].derive(version, spi);
+            let key = association.unwrap().key().to_vec();
+            assert!(!left.windows(key.len()).any(|bytes| bytes == key));
+        }
+    }
 }

@@ -173,6 +173,9 @@ impl Connection {
     }
 
     fn fill_mixed(&mut self, now: Instant, builder: &mut Builder<'_>, may_elicit: bool) -> bool {
+        if may_elicit && self.push_psp_keys(builder) {
+            return true;
+        }
         let strict = self.streams.is_strict();
         // Toward quiceh an ACK cannot ride with stream data, so it waits until it is due.
         let rides_along =
@@ -293,7 +296,6 @@ impl Connection {
         }
         self.push_path_signals(builder);
         self.push_announcement(builder);
-        self.push_psp_keys(builder);
         if let Some(request) = self.ack_requests.pending()
             && self.push_reliable(
                 builder,

@@ -8,8 +8,10 @@ use crate::limits::MIN_SHORT_DATAGRAM;
 use crate::psp::{Counters, Status, Unavailable, Version};
 use crate::quic::builder::Builder;
 use crate::quic::psp::Psp;
+use crate::quic::run::MIN_PACKET;
 use crate::recovery::sent::SentFrame;
 use crate::wire::frame::Frame;
+use crate::wire::header::Space;
 use crate::wire::params::Params;
 use crate::wire::psp::{Format, KeySet, MAX_HEADERS};
 use crate::{Addresses, Cipher, Event, Side};
@@ -99,15 +101,28 @@ impl Connection {
         }
     }
 
-    pub(super) fn push_psp_keys(&mut self, builder: &mut Builder<'_>) {
+    /// Returns whether it added keys, which then have the packet to themselves. The peer decrypts
+    /// one so short where it arrived, and wipes it there.
+    #[inline]
+    pub(super) fn push_psp_keys(&mut self, builder: &mut Builder<'_>) -> bool {
         if let Some(keys) = self.psp.as_mut().map(|psp| &mut psp.receive)
             && let Some(body) = keys.frame()
+            // Beside an Initial packet it would be padded.
+            && self.handshake.levels[Space::Initial as usize].is_none()
             && builder.push(&Frame::PspKeys(keys.issued, KeySet(body)))
         {
             keys.due = false;
             let sent = &mut self.path.space.sent;
             sent.record_frame(SentFrame::PspKeys(keys.issued));
+            return true;
         }
+        false
+    }
+
+    /// Whether a 1-RTT packet of `len` bytes may bring keys, and must be wiped once it is handled.
+    #[inline]
+    pub(super) fn may_hold_psp_keys(&self, len: usize) -> bool {
+        self.psp.is_some() && len < MIN_PACKET
     }
 
     #[inline]

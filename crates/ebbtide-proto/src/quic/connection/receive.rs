@@ -155,6 +155,11 @@ impl Connection {
                 .count();
             keys.receive.header.masks(&mut masks[..masked]);
         }
+        if self.has_psp() {
+            // Packets that are to be wiped go the way of coalesced ones.
+            let is_plain = |datagram: &&[u8]| !self.may_hold_psp_keys(datagram.len());
+            masked = masked.min(group.chunks(stride).take_while(is_plain).count());
+        }
         let mut masks = &masks[..masked];
         while !group.is_empty() && self.lifecycle.is_open() {
             let count = if !masks.is_empty() && group[0] & LONG_FORM == 0 {

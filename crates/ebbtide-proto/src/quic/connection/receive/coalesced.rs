@@ -64,6 +64,9 @@ impl Connection {
                         let mask = keys.receive.header.mask(sample);
                         let opened = self.open_short_packet(rest, &mask);
                         self.on_short_packet(batch, rest, opened)?;
+                        if self.may_hold_psp_keys(rest.len()) {
+                            zeroize::Zeroize::zeroize(rest);
+                        }
                     }
                 }
             }

@@ -60,6 +60,9 @@ impl Connection {
                 }
                 Err(reason) => self.reject_psp(reason)?,
             }
+            if self.may_hold_psp_keys(len) {
+                group[..len].fill(0);
+            }
             group.advance(len);
         }
         Ok(())
