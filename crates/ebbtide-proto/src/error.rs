@@ -211,7 +211,8 @@ impl fmt::Display for TransportError {
 
 impl std::error::Error for TransportError {}
 
-fn write_reason(f: &mut fmt::Formatter<'_>, reason: &str) -> fmt::Result {
+/// Ends a message with text that may be the peer's.
+pub(crate) fn write_reason(f: &mut fmt::Formatter<'_>, reason: &str) -> fmt::Result {
     if !reason.is_empty() {
         f.write_str(": ")?;
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::TcpInfo;
+use crate::error::write_reason;
 use crate::{Addresses, ConnectionError, PathId};
 
 /// Something that happened to a session's TCP connections.
@@ -68,7 +69,7 @@ pub struct OptionId(pub(super) u64);
 #[non_exhaustive]
 pub enum OptionError {
     /// Its receiver declined. The text may come from the peer: `Display` escapes it.
-    #[error("the option was declined: {}", .0.escape_debug())]
+    #[error("the option was declined{}", fmt::from_fn(|f| write_reason(f, .0)))]
     Declined(String),
     /// The name or the program is too long.
     #[error("the option is too large")]

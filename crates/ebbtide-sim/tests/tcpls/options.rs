@@ -117,3 +117,12 @@ fn ends_that_saw_different_syns_report_a_proxy() {
         assert_eq!(net.notices, [expected.clone(), expected]);
     }
 }
+
+#[test]
+fn a_refusal_is_shown_with_its_control_characters_escaped_but_not_its_quotes() {
+    let refusal = OptionError::Declined("it's \x1b[2J".into());
+    assert_eq!(
+        refusal.to_string(),
+        r"the option was declined: it's \u{1b}[2J"
+    );
+}
