@@ -109,7 +109,8 @@ pub struct PathStats {
     pub status: PathStatus,
     /// Whether it delivers.
     pub health: PathHealth,
-    /// Our current address.
+    /// Our current address. On a wildcard socket it is the one that the peer last wrote to, if
+    /// the socket tells.
     pub local: SocketAddr,
     /// The peer's current address.
     pub remote: SocketAddr,

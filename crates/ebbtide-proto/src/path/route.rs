@@ -31,6 +31,8 @@ pub(crate) type ChallengeData = [u8; 8];
 #[derive(Debug)]
 pub(crate) struct Route {
     pub(crate) addresses: Addresses,
+    /// Where the peer's packets arrive, which a wildcard in `addresses` leaves open.
+    pub(crate) reached_at: IpAddr,
     pub(crate) remote_id: RemoteId,
     pub(crate) validated: bool,
     /// Whether we chose the remote address, so that no stranger can have aimed us at it.
@@ -57,6 +59,7 @@ impl Route {
     pub(crate) fn new(addresses: Addresses, remote_id: RemoteId, ours: bool) -> Self {
         Self {
             addresses,
+            reached_at: addresses.local.ip(),
             remote_id,
             validated: false,
             ours,

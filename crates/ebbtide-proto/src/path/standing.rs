@@ -244,11 +244,13 @@ impl Path {
 
     pub(crate) fn stats(&self) -> PathStats {
         let Self { route, link, .. } = self;
+        let mut local = route.addresses.local;
+        local.set_ip(route.reached_at);
         PathStats {
             id: self.id,
             status: self.standing.status(),
             health: self.health(),
-            local: route.addresses.local,
+            local,
             remote: route.addresses.remote,
             bytes_sent: self.bytes_sent,
             bytes_received: self.bytes_received,

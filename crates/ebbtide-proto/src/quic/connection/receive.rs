@@ -112,6 +112,9 @@ impl Connection {
             }
         }
         if self.stats.packets_received > received_before && self.lifecycle.is_open() {
+            if batch.route == Some(RouteId::Current) {
+                self.path.route.reached_at = addresses.local.ip();
+            }
             self.after_packets(now);
         }
     }
