@@ -252,7 +252,7 @@ impl Connection {
 
     /// Switches both directions to new connection IDs. TCP has none.
     pub fn rotate_connection_ids(&self) {
-        self.shared().update(|state| {
+        self.shared().update_supplied(|state| {
             if let Core::Quic(quic) = &mut state.proto {
                 quic.rotate_connection_ids();
             }
@@ -261,7 +261,8 @@ impl Connection {
 
     /// Updates the keys as soon as the protocol allows. They are also updated as they wear.
     pub fn force_key_update(&self) {
-        self.shared().update(|state| state.proto.force_key_update());
+        self.shared()
+            .update_supplied(|state| state.proto.force_key_update());
     }
 
     /// Whether the handshake has yet to complete.

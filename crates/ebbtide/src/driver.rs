@@ -249,7 +249,7 @@ impl Driver {
 
     /// Lets one connection send, wakes its tasks, and sets its timer.
     fn drive(&mut self, cx: &mut Context<'_>, connection: Arc<ConnectionShared>) {
-        let ports = {
+        let mut ports = {
             let mut endpoint = lock(&self.shared.state);
             endpoint
                 .proto
@@ -282,13 +282,17 @@ impl Driver {
             drop(state);
             self.wake_tasks();
             (bytes, calls) = (bytes + transmit.len, calls + 1);
-            if let Some(port) = find_port(&ports, transmit.addresses)
-                && !self.is_full(port)
-            {
+            let mut port = find_port(&ports, transmit.addresses).cloned();
+            if port.is_none() {
+                // Another thread may have added its socket since the turn began.
+                ports = lock(&self.shared.state).ports.clone();
+                port = find_port(&ports, transmit.addresses).cloned();
+            }
+            if let Some(port) = port.filter(|port| !self.is_full(port)) {
                 self.send(
                     cx,
                     Batch {
-                        port: port.clone(),
+                        port,
                         connection: connection.clone(),
                         transmit,
                         left: Vec::new(),

@@ -46,8 +46,7 @@ pub(crate) async fn migrate(
             None => event.await,
         }
     };
-    // The driver may be in the middle of a turn that knows nothing of the new socket.
-    connection.update_now(|_| ());
+    connection.update_supplied(|_| ());
 
     let arrived = |state: &mut ConnectionState| {
         let local = state.proto.addresses().local;

@@ -56,8 +56,8 @@ impl Endpoint {
     pub fn rotate_psp_keys(&self) {
         self.update(|state| {
             state.proto.rotate_psp_keys();
-            for connection in state.connections.values() {
-                connection.update(|_| ());
+            for connection in Vec::from_iter(state.connections.values().cloned()) {
+                state.supply(&connection);
             }
         });
     }

@@ -20,7 +20,7 @@ use crate::path::{self, Listeners};
 use crate::shards::{Siblings, Strays};
 use crate::socket::Port;
 use crate::tcpls::Sessions;
-use crate::{ClientConfig, ConnectionError, StreamId, VarInt, lock};
+use crate::{ClientConfig, ConnectionError, StreamId, VarInt, lock, now};
 
 /// Stateless replies that may wait for a socket. More are dropped, as the network might have.
 const MAX_REPLIES: usize = 256;
@@ -95,6 +95,16 @@ impl EndpointState {
         if self.replies.len() < MAX_REPLIES {
             self.replies.push_back(reply);
         }
+    }
+
+    /// Follows a change that calls for connection IDs or PSP keys. The driver supplies them only at
+    /// the start of a connection's turn, which may be under way on another thread.
+    pub(crate) fn supply(&mut self, connection: &Arc<ConnectionShared>) {
+        connection.update(|state| {
+            if let Core::Quic(quic) = &mut state.proto {
+                self.proto.maintain(now(), connection.handle, quic);
+            }
+        });
     }
 
     /// Refuses the waiting attempts, and all later ones.
@@ -227,6 +237,13 @@ impl ConnectionShared {
     /// agenda of a driver that sleeps.
     pub(crate) fn update_now(self: &Arc<Self>, change: impl FnOnce(&mut ConnectionState)) {
         self.update(change);
+        self.endpoint.wake_driver(None);
+    }
+
+    /// The same for a change that calls for a [supply](EndpointState::supply).
+    pub(crate) fn update_supplied(self: &Arc<Self>, change: impl FnOnce(&mut ConnectionState)) {
+        change(&mut self.lock());
+        lock(&self.endpoint.state).supply(self);
         self.endpoint.wake_driver(None);
     }
 

@@ -43,7 +43,7 @@ pub(super) async fn keep(
     let multipath = connection.lock().proto.is_multipath();
     if multipath && !connection.lock().proto.is_tcp() {
         // By the time that the path can open, no other may be left to carry its connection IDs.
-        _ = connection.update(|state| state.proto.quic().prepare_paths(now()));
+        connection.update_supplied(|state| _ = state.proto.quic().prepare_paths(now()));
     }
     if let (Some(id), PathStatus::Backup, true) = (current, options.status, multipath) {
         // If the path has gone already, the next one opens as a backup.

@@ -151,6 +151,6 @@ fn start(
     let id = opened.map_err(PathError::from_core)?;
     source.install(&mut endpoint, connection);
     drop(endpoint);
-    connection.update_now(|_| ());
+    connection.update_supplied(|_| ());
     Ok(id)
 }

@@ -1,6 +1,8 @@
 //! Connections with several paths.
 
 use std::net::{SocketAddr, UdpSocket};
+use std::pin::pin;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use ebbtide::scheduler::Policy;
@@ -8,6 +10,7 @@ use ebbtide::{
     Connection, ConnectionError, PathClosure, PathError, PathEvent, PathEvents, PathHealth, PathId,
     PathOptions, PathStats, PathStatus,
 };
+use tokio::task::coop::unconstrained;
 
 use crate::faulty::{Fate, Faulty};
 use crate::support::*;
@@ -361,5 +364,31 @@ fn a_listener_that_falls_behind_is_told() {
             await_event(&mut alert, PathEvent::Changed(second)).await;
         }
         assert_eq!(idle.next().await, Some(PathEvent::Missed));
+    });
+}
+
+/// The socket's rule stands in for another thread. Nothing answers the bare ACK that is being sent,
+/// so nothing would give the connection another turn.
+#[test]
+fn a_path_that_is_asked_for_during_the_drivers_turn_opens() {
+    run(async {
+        let (pair, socket) = Setup::new().faulty_pair().await;
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        let mut client = Some(pair.client.clone());
+        socket.set_rule(move |_| {
+            if let Some(client) = client.take() {
+                let options = own_socket();
+                let opening = pin!(unconstrained(client.open_path(&options)));
+                assert!(
+                    opening
+                        .poll(&mut Context::from_waker(Waker::noop()))
+                        .is_pending()
+                );
+            }
+            Fate::Sent
+        });
+        let mut events = pair.client.path_events();
+        pair.server.send_datagram(payload(1)).unwrap();
+        assert_eq!(events.next().await, Some(PathEvent::Opened(1.into())));
     });
 }
