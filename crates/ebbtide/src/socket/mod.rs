@@ -9,6 +9,8 @@ pub use ebbtide_proto::Ecn;
 
 mod drops;
 mod port;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod timestamps;
 mod udp;
 mod watch;
 

@@ -16,6 +16,9 @@ use super::{Ecn, Outgoing, Received, Socket};
 const BUFFER_BYTES: usize = 4 << 20;
 /// The most buffers that one system call fills.
 const MAX_BUFFERS: usize = 8;
+/// The datagram that every QUIC path carries whole (RFC 9000 §14).
+#[cfg(unix)]
+const BASE_MTU: usize = 1200;
 
 /// Binds a socket. `[::]` takes IPv4 too, whatever the system's default.
 pub(crate) fn bind(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
@@ -54,6 +57,10 @@ impl UdpSocket {
         }
         let drops = DropWatch::new(options.recv_buffer_size()?, BUFFER_BYTES);
         let state = UdpSocketState::new((&socket).into())?;
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        if let Err(error) = super::timestamps::switch_off(&socket) {
+            tracing::debug!(%error, "batches may arrive without their ECN marks");
+        }
         tokio::runtime::Handle::try_current().map_err(io::Error::other)?;
         Ok(Self {
             max_segments: state.max_gso_segments(),
@@ -66,6 +73,11 @@ impl UdpSocket {
 
 impl Socket for UdpSocket {
     fn poll_send(&self, cx: &mut Context<'_>, outgoing: &Outgoing<'_>) -> Poll<io::Result<()>> {
+        // Without the DF bit an MTU probe of any size would get through, in fragments.
+        #[cfg(unix)]
+        if self.state.may_fragment() && outgoing.segment_size > BASE_MTU {
+            return Poll::Ready(Err(io::Error::from_raw_os_error(libc::EMSGSIZE)));
+        }
         let transmit = quinn_udp::Transmit {
             destination: outgoing.destination,
             ecn: EcnCodepoint::from_bits(outgoing.ecn as u8),

@@ -415,3 +415,57 @@ mod wildcard {
         });
     }
 }
+
+/// RFC 9000 §13.4.1. A sender stops marking as soon as one mark goes unreported.
+#[test]
+#[cfg(target_os = "linux")]
+fn ecn_marks_are_reported_for_batches_too() {
+    run(async {
+        for (at, ip) in [(V4, "127.0.0.1"), (V6, "::1"), (DUAL, "127.0.0.1")] {
+            let setup = ethernet();
+            let (client, server) = (setup.client_at(at), setup.server_at(at));
+            let pair = Pair::via(&client, &server, port_at(ip, &server)).await;
+            pair.exchange(MIB).await;
+            // A stalled machine makes a path test its marks again, so this may take more traffic.
+            let is_marking = |end: &ebbtide::Connection| end.paths()[0].ecn;
+            for _ in 0..20 {
+                if !is_marking(&pair.client) || !is_marking(&pair.server) {
+                    pair.exchange(50 * KIB).await;
+                }
+            }
+            assert!(is_marking(&pair.client) && is_marking(&pair.server), "{at}");
+        }
+    });
+}
+
+/// The socket's rule stands in for another thread. A datagram is never sent again.
+#[test]
+fn a_socket_that_is_added_during_the_drivers_turn_loses_nothing() {
+    run(async {
+        let (setup, socket) = (Setup::new(), Faulty::new());
+        let client = setup.endpoint_on(&socket);
+        let pair = Pair::between(&client, &setup.server_at(V4)).await;
+        pair.exchange(KIB).await;
+        let mut handles = Some((client, pair.client.clone()));
+        socket.set_rule(move |_| {
+            if let Some((endpoint, connection)) = handles.take() {
+                endpoint.rebind(bind(V4)).unwrap();
+                connection.send_datagram(payload(2)).unwrap();
+            }
+            Fate::Sent
+        });
+        pair.server.send_datagram(payload(1)).unwrap();
+        assert_eq!(pair.server.read_datagram().await, Ok(payload(2)));
+    });
+}
+
+#[test]
+fn a_client_on_a_wildcard_socket_learns_its_address() {
+    run(async {
+        for (wildcard, at) in [("0.0.0.0:0", V4), (DUAL, V4), (DUAL, V6)] {
+            let setup = Setup::new();
+            let pair = Pair::between(&setup.client_at(wildcard), &setup.server_at(at)).await;
+            assert_eq!(pair.client.paths()[0].local, pair.server.remote_address());
+        }
+    });
+}
