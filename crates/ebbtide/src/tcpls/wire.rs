@@ -104,6 +104,9 @@ impl Wire {
             match Pin::new(&mut self.stream).poll_write(cx, &self.batch[self.unsent.clone()]) {
                 Poll::Ready(Ok(0)) => self.broken = Some(io::ErrorKind::WriteZero.into()),
                 Poll::Ready(Ok(len)) => self.unsent.start += len,
+                // Fast Open's SYN has left without data. The next write waits for its answer.
+                #[cfg(target_os = "linux")]
+                Poll::Ready(Err(error)) if error.raw_os_error() == Some(libc::EINPROGRESS) => {}
                 Poll::Ready(Err(error)) => self.broken = Some(error),
                 Poll::Pending => break,
             }
