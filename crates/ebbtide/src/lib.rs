@@ -33,6 +33,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+mod budget;
 mod carrier;
 mod connecting;
 mod connection;

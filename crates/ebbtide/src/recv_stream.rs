@@ -9,6 +9,7 @@ use bytes::{Buf, Bytes};
 use ebbtide_proto::{self as proto, Streams};
 use tokio::io::{AsyncBufRead, AsyncRead, ReadBuf};
 
+use crate::budget::Budget;
 use crate::{Connection, ReadError, StreamId, VarInt};
 
 /// The receiving half of a stream.
@@ -27,6 +28,7 @@ pub struct RecvStream {
     ahead: Bytes,
     /// How the stream ended. The core says so only once.
     end: Option<End>,
+    budget: Budget,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -44,6 +46,7 @@ impl RecvStream {
             early,
             ahead: Bytes::new(),
             end: None,
+            budget: Budget::default(),
         }
     }
 
@@ -173,6 +176,7 @@ impl RecvStream {
         cx: &mut Context<'_>,
         read: impl FnOnce(&mut Streams, StreamId) -> Result<Option<T>, proto::ReadError>,
     ) -> Poll<Result<Option<T>, ReadError>> {
+        ready!(self.budget.poll_spend(cx));
         let Self {
             connection,
             id,

@@ -3,12 +3,13 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use ebbtide_proto::{self as proto, Streams};
 use tokio::io::AsyncWrite;
 
+use crate::budget::Budget;
 use crate::shared::ConnectionState;
 use crate::{Connection, ConnectionError, PathError, PathId, StreamId, VarInt, WriteError};
 
@@ -21,6 +22,7 @@ pub struct SendStream {
     connection: Connection,
     id: StreamId,
     finished: bool,
+    budget: Budget,
 }
 
 impl SendStream {
@@ -29,6 +31,7 @@ impl SendStream {
             connection,
             id,
             finished: false,
+            budget: Budget::default(),
         }
     }
 
@@ -186,6 +189,7 @@ impl SendStream {
         cx: &mut Context<'_>,
         write: impl FnOnce(&mut Streams, StreamId) -> Result<T, proto::WriteError>,
     ) -> Poll<Result<T, WriteError>> {
+        ready!(self.budget.poll_spend(cx));
         self.connection.shared().update_streams(|state| {
             let result = attempt(state, self.id, write);
             if result.is_none() {

@@ -78,6 +78,38 @@ fn a_loop_over_calls_that_never_wait_still_yields() {
 }
 
 #[test]
+fn reads_and_writes_that_never_wait_still_yield_and_lose_nothing() {
+    async fn yields(calls: impl Future<Output = ()>) -> bool {
+        let mut calls = std::pin::pin!(calls);
+        tokio::select! {
+            biased;
+            () = &mut calls => return false,
+            () = async {} => calls.await,
+        }
+        true
+    }
+
+    run_on_each_carrier(async || {
+        let (pair, data) = (Setup::new().pair().await, payload(5000));
+        let (mut send, mut recv) = pair.stream().await;
+        let writes = async {
+            for byte in data.chunks(1) {
+                send.write_all(byte).await.unwrap();
+            }
+        };
+        assert!(yields(writes).await);
+        send.finish().unwrap();
+        assert_eq!(send.stopped().await, Ok(None));
+        let reads = async {
+            for byte in data.chunks(1) {
+                assert_eq!(recv.read_chunk(1).await.unwrap().unwrap(), byte);
+            }
+        };
+        assert!(yields(reads).await);
+    });
+}
+
+#[test]
 fn an_endpoint_needs_a_runtime() {
     assert!(Endpoint::client(V4.parse().unwrap()).is_err());
 }
