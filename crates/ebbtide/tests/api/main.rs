@@ -14,6 +14,8 @@ mod handshake;
 mod migration;
 mod multipath;
 mod openssl;
+#[cfg(all(feature = "platform-verifier", target_os = "linux"))]
+mod platform;
 mod psp;
 mod runtime;
 mod shards;
