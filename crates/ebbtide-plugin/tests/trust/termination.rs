@@ -153,17 +153,20 @@ fn entry_points(plugin: &[u8]) -> Vec<Termination> {
 }
 
 #[test]
-fn every_shipped_plugin_passes_and_monitor_and_scheduler_are_proved() {
-    for (name, plugin) in shipped::ALL.iter().copied() {
+fn every_shipped_plugin_passes_with_the_proofs_that_the_manual_lists() {
+    let proofs = shipped::ALL.iter().map(|(name, plugin)| {
         let all = entry_points(plugin);
-        assert!(!all.is_empty());
-        if matches!(name, "monitor" | "scheduler") {
-            assert!(
-                all.iter().all(|one| *one == Termination::Proved),
-                "{name}: {all:?}"
-            );
-        }
-    }
+        let proved = all.iter().filter(|one| **one == Termination::Proved);
+        (*name, proved.count(), all.len())
+    });
+    let listed = [
+        ("monitor", 7, 7),
+        ("datagram", 4, 4),
+        ("scheduler", 2, 2),
+        ("congestion", 1, 1),
+        ("fec", 5, 12),
+    ];
+    assert_eq!(Vec::from_iter(proofs), listed);
 }
 
 #[test]
