@@ -23,6 +23,16 @@ use crate::{
 ///
 /// Dropping a response's body before its end cancels the request. Dropping a request's body asks
 /// the client to stop sending, and leaves the response alone.
+///
+/// ```
+/// # async fn example(mut body: ebbtide_h3::Body) -> Result<(), Box<dyn std::error::Error>> {
+/// while let Some(chunk) = body.chunk().await? {
+///     println!("{} bytes", chunk.len());
+/// }
+/// let trailers = body.trailers().await?;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Default)]
 pub struct Body {
     /// `None` once the message has ended.

@@ -9,6 +9,12 @@ use crate::{limits, settings};
 ///
 /// The number of concurrent requests, flow control and the idle timeout belong to
 /// [`ebbtide::TransportConfig`].
+///
+/// ```
+/// let mut config = ebbtide_h3::Config::default();
+/// config.extended_connect(true).max_field_section_size(16 * 1024);
+/// let server = ebbtide_h3::Server::new(config);
+/// ```
 #[derive(Clone, Debug)]
 pub struct Config {
     pub(crate) max_field_section_size: u32,

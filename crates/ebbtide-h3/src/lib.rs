@@ -18,6 +18,9 @@
 //!
 //! The crate implements RFC 9114 without server push, QPACK (RFC 9204), priorities (RFC 9218),
 //! extended CONNECT (RFC 9220), datagrams and capsules (RFC 9297), and early data (RFC 8470).
+//!
+//! [`Tunnel`] is where CONNECT, datagrams and capsules start. The versions of [`http`], [`http_body`],
+//! [`tower_service`] and [`bytes`] that this API names are re-exported.
 
 mod body;
 mod capsule;
@@ -27,6 +30,7 @@ mod connection;
 mod error;
 mod frame;
 #[cfg(fuzzing)]
+#[allow(missing_debug_implementations)]
 pub mod fuzzing;
 #[doc(hidden)]
 pub mod internal;

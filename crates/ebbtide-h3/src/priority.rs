@@ -9,6 +9,15 @@ use sfv::{BareItemFromInput, KeyRef, visitor};
 ///
 /// Send it in the [`HEADER`](Self::HEADER) field of a request, or change it later with
 /// [`Body::set_priority`](crate::Body::set_priority). The same field on a response overrides it.
+///
+/// ```
+/// use ebbtide_h3::{Priority, http::Request};
+///
+/// let priority = Priority::new(5).with_incremental(true);
+/// let request = Request::get("https://example.org/photo.jpg").header(Priority::HEADER, priority);
+/// assert_eq!(request.body(())?.headers()["priority"], "u=5, i");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Priority {
     urgency: u8,

@@ -23,6 +23,25 @@ use crate::{
 /// The tunnel that a CONNECT request will get, in the request's extensions.
 ///
 /// Take it, wait for it in a new task, and return a 2xx response.
+///
+/// ```
+/// use ebbtide_h3::http::{Request, StatusCode};
+/// use ebbtide_h3::{Body, PendingTunnel};
+///
+/// fn echo(mut request: Request<Body>) -> StatusCode {
+///     let Some(pending) = request.extensions_mut().remove::<PendingTunnel>() else {
+///         return StatusCode::METHOD_NOT_ALLOWED;
+///     };
+///     tokio::spawn(async move {
+///         let (mut sender, mut receiver) = pending.established().await?.split();
+///         while let Some(bytes) = receiver.recv().await? {
+///             sender.send(bytes).await?;
+///         }
+///         sender.finish().await
+///     });
+///     StatusCode::OK
+/// }
+/// ```
 #[derive(Clone, Debug)]
 pub struct PendingTunnel(Arc<Mutex<Option<oneshot::Receiver<Tunnel>>>>);
 
@@ -48,6 +67,16 @@ impl PendingTunnel {
 ///
 /// Shutting it down ends only the sending direction. Dropping it before that resets the stream,
 /// so that the peer can tell a failure from an end.
+///
+/// ```
+/// # async fn example(client: ebbtide_h3::ClientConnection, mut socket: tokio::net::TcpStream) -> Result<(), Box<dyn std::error::Error>> {
+/// let request = http::Request::connect("example.org:22").body(())?;
+/// let (response, tunnel) = client.tunnel(request).await?;
+/// let mut tunnel = tunnel.ok_or(format!("refused with {}", response.status()))?;
+/// tokio::io::copy_bidirectional(&mut socket, &mut tunnel).await?;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct Tunnel {
     sender: TunnelSender,
@@ -61,6 +90,19 @@ impl Tunnel {
     }
 
     /// Speaks the capsule protocol (RFC 9297) from here on, which also carries datagrams.
+    ///
+    /// ```
+    /// # async fn example(tunnel: ebbtide_h3::Tunnel) -> Result<(), Box<dyn std::error::Error>> {
+    /// let (mut sender, mut receiver) = tunnel.into_capsules();
+    /// while let Some(capsule) = receiver.recv().await? {
+    ///     if capsule.kind == ebbtide_h3::Capsule::DATAGRAM {
+    ///         sender.send_datagram(capsule.value).await?;
+    ///     }
+    /// }
+    /// sender.finish().await?;
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn into_capsules(self) -> (CapsuleSender, CapsuleReceiver) {
         (
             CapsuleSender::new(self.sender),

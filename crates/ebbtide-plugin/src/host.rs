@@ -70,6 +70,21 @@ impl fmt::Debug for Host {
 }
 
 /// A compiled plugin and its settings.
+///
+/// ```no_run
+/// use ebbtide_plugin::shipped::{self, monitor::Report};
+/// use ebbtide_plugin::{Host, Policy};
+///
+/// let mut monitor = Host::new()?.load(shipped::MONITOR, &Policy::default())?;
+/// monitor.set("interval", "1000")?.on_message(|connection, message| {
+///     if let Some(report) = Report::parse(message) {
+///         println!("connection {connection} has lost {} packets", report.packets_lost);
+///     }
+/// });
+/// # let mut transport_config = ebbtide_proto::TransportConfig::default();
+/// transport_config.extension(monitor.definition())?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Plugin {
     name: String,
@@ -136,7 +151,7 @@ impl Plugin {
     }
 
     /// The same for a connection whose peer is known by other means to run the plugin too.
-    pub fn agreed_definition(&self) -> Definition {
+    pub(crate) fn agreed_definition(&self) -> Definition {
         let plugin = Arc::new(self.clone());
         let definition = Definition::new(&self.name, move || {
             Ok(Box::new(Instance::new(plugin.clone())?))

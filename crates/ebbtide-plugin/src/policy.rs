@@ -7,6 +7,17 @@ use crate::{LoadError, Manifest, Permission};
 
 /// The limits that a plugin's manifest must keep. The default allows every field and operation,
 /// and grants no [`Permission`].
+///
+/// ```
+/// use ebbtide_plugin::extension::Field;
+/// use ebbtide_plugin::{Manifest, Policy, shipped};
+///
+/// let mut policy = Policy::default();
+/// policy.deny_write(Field::CongestionWindow);
+/// assert!(policy.check(&Manifest::of(shipped::MONITOR)?).is_ok());
+/// assert!(policy.check(&Manifest::of(shipped::CONGESTION)?).is_err());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Policy {
     granted: Vec<Permission>,

@@ -15,6 +15,18 @@ use zeroize::Zeroizing;
 use crate::{SIGNATURES, Signature};
 
 /// A private key for one of the [`SIGNATURES`].
+///
+/// ```
+/// # fn example(template: rustls::pki_types::CertificateDer<'_>) -> Result<(), Box<dyn std::error::Error>> {
+/// use ebbtide_pq::{Key, SIGNATURES};
+///
+/// let algorithm = SIGNATURES.iter().find(|it| it.is_available()).ok_or("no feature is on")?;
+/// let key = Key::generate(algorithm)?;
+/// let self_signed = key.certify(&template, key.subject_public_key_info())?;
+/// let private = key.to_pkcs8();
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Key {
     algorithm: &'static Signature,

@@ -13,6 +13,22 @@
 //!
 //! Build both ends' rustls configurations on [`provider`]. [`KEY_EXCHANGES`] and [`SIGNATURES`] list
 //! every algorithm, whether or not its feature is on.
+//!
+//! ```
+//! use ebbtide_pq::rustls::{ClientConfig, RootCertStore};
+//!
+//! let mut provider = ebbtide_pq::provider();
+//! let hybrid = ebbtide_pq::KEY_EXCHANGES.iter().find(|it| it.name() == "P256-HQC-128");
+//! match hybrid.and_then(|it| it.group()) {
+//!     Some(group) => provider.kx_groups = vec![group],
+//!     None => eprintln!("this build lacks the feature hqc"),
+//! }
+//! let tls = ClientConfig::builder_with_provider(provider.into())
+//!     .with_safe_default_protocol_versions()?
+//!     .with_root_certificates(RootCertStore::empty())
+//!     .with_no_client_auth();
+//! # Ok::<(), ebbtide_pq::rustls::Error>(())
+//! ```
 
 use rustls::crypto::CryptoProvider;
 

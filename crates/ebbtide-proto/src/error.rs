@@ -11,6 +11,17 @@ use crate::VarInt;
 use crate::wire::frame::Close;
 
 /// Why a connection ended, and which side ended it.
+///
+/// ```
+/// # use ebbtide_proto::ConnectionError;
+/// fn is_clean(error: &ConnectionError) -> bool {
+///     match error {
+///         ConnectionError::ApplicationClosed(close) => close.error_code == 0u32.into(),
+///         ConnectionError::LocallyClosed => true,
+///         _ => false,
+///     }
+/// }
+/// ```
 #[derive(Debug, Clone, PartialEq, Error)]
 #[non_exhaustive]
 pub enum ConnectionError {

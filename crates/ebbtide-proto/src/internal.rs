@@ -4,7 +4,9 @@
 pub use crate::crypto::workload::Workload;
 #[cfg(feature = "extension")]
 use crate::extension::Definition;
-use crate::{ReadError, StreamId, Streams, TransportConfig};
+use crate::{
+    ClientConfig, ConnectionHandle, Endpoint, ReadError, StreamId, Streams, TransportConfig,
+};
 
 pub mod tcpls {
     //! TCPLS without I/O.
@@ -45,6 +47,16 @@ impl TransportConfigExt for TransportConfig {
 /// Puts back the bytes that were read last, for a layer that read ahead. They are copied.
 pub fn unread(streams: &mut Streams, id: StreamId, bytes: &[u8]) -> Result<(), ReadError> {
     streams.unread(id, bytes)
+}
+
+/// A handle that no connection has, for a session that is kept beside them.
+pub fn reserve_handle(endpoint: &mut Endpoint) -> ConnectionHandle {
+    endpoint.reserve_handle()
+}
+
+/// Whether the configuration's [carrier](ClientConfig::carrier) runs over TCP.
+pub fn uses_tcp(config: &ClientConfig) -> bool {
+    config.uses_tcp()
 }
 
 /// Leaves an extension out of [`Connection::extensions`](crate::Connection::extensions).

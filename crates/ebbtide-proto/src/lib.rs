@@ -9,6 +9,22 @@
 //! 3. After either, or after using [`Connection::streams`], call [`Endpoint::maintain`], send
 //!    what [`Connection::poll_transmit`] yields, and act on [`Connection::poll_event`].
 //! 4. Once [`Connection::is_drained`], call [`Endpoint::remove`].
+//!
+//! [`Endpoint`] and [`Connection`] each show their part, and `examples/std_socket.rs` is a whole
+//! client and server. [`psp`] also has a codec that needs no QUIC, and [`tcpls`] the settings with
+//! which `ebbtide` carries the same streams over TCP.
+//!
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `platform-verifier` | `ClientConfig::with_platform_verifier`, which trusts what the system trusts |
+//! | `extension` | The `extension` module: the operations that plugins attach to |
+//! | `insecure-null-cipher` | Cipher suites that protect nothing, for measurement |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

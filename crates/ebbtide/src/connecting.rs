@@ -12,6 +12,18 @@ use crate::tcpls::Arrival;
 use crate::{Connection, ConnectionError, Endpoint, Side, lock, now};
 
 /// A client's attempt to connect. Await it to accept it; dropping it refuses it.
+///
+/// ```
+/// # async fn example(incoming: ebbtide::Incoming) -> Result<(), Box<dyn std::error::Error>> {
+/// if incoming.remote_address_validated() {
+///     let connection = incoming.await?;
+/// } else {
+///     // The client comes back with proof of its address.
+///     incoming.retry()?;
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct Incoming {
     endpoint: Endpoint,
@@ -191,6 +203,16 @@ impl Connecting {
     /// may be a replay.
     ///
     /// Cancelling this abandons the handshake.
+    ///
+    /// ```
+    /// # async fn example(connecting: ebbtide::Connecting) -> Result<(), Box<dyn std::error::Error>> {
+    /// let connection = match connecting.into_0rtt().await {
+    ///     Ok(early) => early,
+    ///     Err(connecting) => connecting.await?,
+    /// };
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn into_0rtt(self) -> Result<Connection, Self> {
         let Some(connection) = &self.0 else {
             return Err(self);

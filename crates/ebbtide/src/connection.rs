@@ -25,6 +25,17 @@ const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 ///
 /// Clones share the same connection. When the last clone and the last stream are dropped, it
 /// delivers the streams that were finished, for up to a minute, and closes with code 0.
+///
+/// ```
+/// # async fn example(connection: ebbtide::Connection) -> Result<(), Box<dyn std::error::Error>> {
+/// let (mut send, mut recv) = connection.open_bi().await?;
+/// send.write_all(b"a request").await?;
+/// send.finish()?;
+/// let response = recv.read_to_end(64 * 1024).await?;
+/// connection.close(0u32.into(), b"done");
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Connection(Arc<Handle>);
 

@@ -28,6 +28,22 @@ use crate::{
 /// and every connection has ended; so its QUIC uses one core at most, and a server that needs more
 /// is split into [`Shards`](crate::Shards). Each connection over [TCP](crate::tcpls) has a task of
 /// its own.
+///
+/// ```
+/// # async fn example(config: ebbtide::ServerConfig) -> Result<(), Box<dyn std::error::Error>> {
+/// let endpoint = ebbtide::Endpoint::server(config, "[::]:4433".parse()?)?;
+/// while let Some(incoming) = endpoint.accept().await {
+///     // In a task of its own, a slow handshake holds up no other.
+///     tokio::spawn(async move {
+///         match incoming.await {
+///             Ok(connection) => println!("{} has connected", connection.remote_address()),
+///             Err(error) => eprintln!("a handshake failed: {error}"),
+///         }
+///     });
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Endpoint(Arc<Handle>);
 
@@ -190,7 +206,7 @@ impl Endpoint {
         address: SocketAddr,
         server_name: &str,
     ) -> Result<Connecting, ConnectError> {
-        if config.uses_tcp() {
+        if proto::internal::uses_tcp(&config) {
             return self.connect_tcp(config, &[address], server_name);
         }
         let (mut state, remote) = (self.lock_open()?, canonical(address));
@@ -209,7 +225,7 @@ impl Endpoint {
         address: SocketAddr,
         server_name: &str,
     ) -> Result<Connecting, ConnectError> {
-        if config.uses_tcp() {
+        if proto::internal::uses_tcp(&config) {
             return tcpls::connect(self.shared(), config, path, &[address], server_name);
         }
         let (mut state, remote) = (self.lock_open()?, canonical(address));

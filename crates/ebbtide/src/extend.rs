@@ -39,7 +39,9 @@ impl Connection {
     }
 
     /// Waits for the next message from the extension of this name. The newest mebibyte of them is
-    /// kept, and can still be read once the connection has ended. Cancel-safe.
+    /// kept, and can still be read once the connection has ended.
+    ///
+    /// Cancel safe: no message is lost.
     pub async fn read_extension_message(&self, name: &str) -> Result<Bytes, ConnectionError> {
         let read = |state: &mut ConnectionState| match &mut state.proto {
             Core::Quic(quic) => quic.read_extension_message(name),

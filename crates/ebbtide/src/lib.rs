@@ -30,6 +30,36 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! # Where to look
+//!
+//! | To | See |
+//! |---|---|
+//! | Set timeouts, windows and limits | [`TransportConfig`], [`EndpointConfig`] |
+//! | Read without copying | [`RecvStream`] |
+//! | Send unreliable messages | [`Connection::send_datagram`] |
+//! | Send before the handshake completes | [`Connecting::into_0rtt`] |
+//! | Use several paths, or change network | [`Connection::open_path`], [`scheduler`], [`Connection::migrate`] |
+//! | Choose or write a congestion controller | [`congestion`] |
+//! | Choose algorithms, or bring a rustls configuration | [`tls`] |
+//! | Run over TCP, inside PSP, or on a transport of your own | [`tcpls`], [`psp`], [`socket`] |
+//!
+//! The crate `ebbtide-h3` adds HTTP/3, and `ebbtide-plugin` sandboxed plugins. `ebbtide-proto` is the
+//! same QUIC without tokio. The versions of [`rustls`] and [`bytes`] that this API names are
+//! re-exported.
+//!
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `platform-verifier` | `ClientConfig::with_platform_verifier`, which trusts what the system trusts |
+//! | `extension` | The `extension` module: the operations that plugins attach to |
+//! | `ebpf` | Loading the congestion controllers that trusted TCPLS peers send. It needs Linux |
+//! | `insecure-null-cipher` | Cipher suites that protect nothing, for measurement |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -73,13 +103,6 @@ pub use self::path::{PathEvent, PathEvents, PathOptions};
 pub use self::recv_stream::RecvStream;
 pub use self::send_stream::SendStream;
 pub use self::shards::{Shard, Shards};
-
-/// Errors must fit `Box<dyn Error + Send + Sync>`, and handles be shared among tasks.
-const _: () = {
-    const fn is_shareable<T: Send + Sync>() {}
-    is_shareable::<(Endpoint, Connection, Incoming, PathEvents)>();
-    is_shareable::<(RetryError, MigrateError, PathError, ReadError, WriteError)>();
-};
 
 /// A panic in one task, such as in a user's congestion controller, must not make every later
 /// `Drop` panic too.

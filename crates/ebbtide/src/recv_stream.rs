@@ -19,6 +19,22 @@ use crate::{Connection, ReadError, StreamId, VarInt};
 /// the connection closed stays readable.
 ///
 /// Dropping it before its end asks the peer to stop sending, with code 0.
+///
+/// ```
+/// # async fn example(mut recv: ebbtide::RecvStream) -> Result<(), Box<dyn std::error::Error>> {
+/// use tokio::io::AsyncReadExt;
+///
+/// // A message after its length, as one slice.
+/// let len = recv.read_u32().await?;
+/// let message = recv.read_contiguous(len as usize).await?;
+///
+/// // The rest, as it comes.
+/// while let Some(chunk) = recv.read_chunk(usize::MAX).await? {
+///     println!("{} bytes", chunk.len());
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct RecvStream {
     connection: Connection,

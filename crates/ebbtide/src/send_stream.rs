@@ -17,6 +17,20 @@ use crate::{Connection, ConnectionError, PathError, PathId, StreamId, VarInt, Wr
 ///
 /// Only [`finish`](Self::finish), or `shutdown` from `AsyncWrite`, ends it cleanly. **Dropping it
 /// before that resets it** with code 0, so that the peer never takes cut-off data for the whole.
+///
+/// ```
+/// # async fn example(connection: ebbtide::Connection, body: ebbtide::bytes::Bytes) -> Result<(), Box<dyn std::error::Error>> {
+/// let mut send = connection.open_uni().await?;
+/// send.write_all(b"a header, which is copied").await?;
+/// send.write_chunk(body).await?;
+/// send.finish()?;
+/// match send.stopped().await? {
+///     None => println!("the peer has acknowledged all of it"),
+///     Some(code) => println!("the peer stopped the stream with code {code}"),
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct SendStream {
     connection: Connection,

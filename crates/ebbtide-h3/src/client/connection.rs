@@ -16,6 +16,18 @@ use crate::{
 /// Sends requests over one connection. Clones share it.
 ///
 /// When the last clone is dropped, the requests under way finish and the connection then closes.
+///
+/// ```
+/// # async fn example(connection: ebbtide::Connection) -> Result<(), Box<dyn std::error::Error>> {
+/// use ebbtide_h3::{ClientConnection, Config, http::Request};
+///
+/// let client = ClientConnection::new(connection, Config::default());
+/// let request = Request::post("https://example.org/notes").body(String::from("a note"))?;
+/// println!("{}", client.send(request).await?.status());
+/// client.shutdown().await;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct ClientConnection(Arc<Owner>);
 

@@ -18,6 +18,21 @@ use crate::{Body, BoxError, Config, Error, ErrorKind, limits, lock};
 ///
 /// It replaces a connection that has closed or is going away. A request that the server did not
 /// act on is sent again, unless some of its body had been taken.
+///
+/// ```
+/// # async fn example(mut config: ebbtide::ClientConfig) -> Result<(), Box<dyn std::error::Error>> {
+/// use ebbtide_h3::{ALPN, Client, Config};
+///
+/// config.alpn(&[ALPN]);
+/// let endpoint = ebbtide::Endpoint::client("[::]:0".parse()?)?;
+/// endpoint.set_default_client_config(config);
+///
+/// let client = Client::new(endpoint, Config::default());
+/// let response = client.get("https://example.org/".parse()?).await?;
+/// let page = response.into_body().bytes(1 << 20).await?;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Client(Arc<Pool>);
 

@@ -23,6 +23,20 @@ use crate::{
 ///
 /// A request has an absolute URI. Its extensions hold a [`Peer`], and where they apply
 /// [`EarlyData`], a [`Protocol`](crate::Protocol) and a [`PendingTunnel`](crate::PendingTunnel).
+///
+/// ```
+/// # async fn example(endpoint: ebbtide::Endpoint, app: axum::Router) -> Result<(), Box<dyn std::error::Error>> {
+/// let server = ebbtide_h3::Server::default();
+/// let handle = server.clone();
+/// tokio::spawn(async move {
+///     _ = tokio::signal::ctrl_c().await;
+///     handle.shutdown();
+/// });
+/// server.serve(&endpoint, app).await;
+/// endpoint.wait_idle().await;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Server {
     config: Config,
@@ -192,6 +206,16 @@ impl Drop for Admission<'_> {
 }
 
 /// The client behind a request, in the request's extensions.
+///
+/// ```
+/// use axum::Extension;
+/// use ebbtide_h3::Peer;
+///
+/// async fn whoami(Extension(peer): Extension<Peer>) -> String {
+///     peer.remote_address().to_string()
+/// }
+/// # let _: axum::Router = axum::Router::new().route("/", axum::routing::get(whoami));
+/// ```
 #[derive(Clone)]
 pub struct Peer(Arc<Shared>);
 

@@ -9,4 +9,5 @@ mod raw;
 mod requests;
 mod shutdown;
 mod support;
+mod traits;
 mod tunnels;

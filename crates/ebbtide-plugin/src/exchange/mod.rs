@@ -80,6 +80,7 @@ pub enum ExchangeError {
 }
 
 /// Sets up an [`Exchange`].
+#[must_use]
 pub struct Builder {
     verifier: Verifier,
     host: Host,
@@ -342,6 +343,12 @@ impl Shared {
             .and_then(|trial| trial.extension(definition.clone()))
             .map_err(|error| Cause::Unusable(error.to_string()))?;
         Ok(definition)
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").finish_non_exhaustive()
     }
 }
 

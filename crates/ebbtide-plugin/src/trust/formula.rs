@@ -9,6 +9,13 @@ use super::limits::{FORMULA_BYTES, FORMULA_DEPTH};
 
 /// Names joined by `&` and `|`, of which `&` binds tighter. There is no negation, since a sender
 /// could always keep a proof back, and no formula is met without a proof.
+///
+/// ```
+/// let formula: ebbtide_plugin::trust::Formula = "a & (b | c)".parse()?;
+/// assert!(formula.is_met(|validator| validator.as_str() != "c"));
+/// assert!(!formula.is_met(|validator| validator.as_str() != "a"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Formula(Node);
 

@@ -69,7 +69,7 @@ impl Verifier {
         Ok(Self { policy, cache })
     }
 
-    /// The policy.
+    /// The policy that it was opened with.
     pub fn policy(&self) -> &TrustPolicy {
         &self.policy
     }

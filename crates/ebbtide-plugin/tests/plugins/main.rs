@@ -7,4 +7,5 @@ mod loading;
 mod operations;
 mod shipped;
 mod support;
+mod traits;
 mod tutorial;

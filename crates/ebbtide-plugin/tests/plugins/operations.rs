@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use ebbtide_plugin::internal::agreed_definition;
 use ebbtide_plugin::{Host, Policy};
 use ebbtide_proto::Side::{Client, Server};
 use ebbtide_proto::extension::{AttachError, CallError, Operation};
@@ -295,7 +296,7 @@ fn no_plugin_reads_payloads_over_psp_since_they_hold_keys() {
     for side in SIDES {
         let (now, end) = (sim.now, sim.end(pair, side));
         assert_eq!(end.extensions(), ["datagram"]);
-        let late = end.attach_extension(now, plugin("fec").agreed_definition());
+        let late = end.attach_extension(now, agreed_definition(&plugin("fec")));
         assert_eq!(late, Err(AttachError::Psp));
     }
     call(&mut sim, (pair, Server), "datagram.send", b"inside");

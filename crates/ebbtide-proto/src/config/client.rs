@@ -13,6 +13,16 @@ use crate::{Carrier, Version};
 /// Settings for outgoing connections.
 ///
 /// Session tickets and address tokens are kept in memory, and shared by clones.
+///
+/// ```
+/// # use ebbtide_proto::{ClientConfig, Version, rustls};
+/// # let certificate = rcgen::generate_simple_self_signed([])?.cert.into();
+/// let mut roots = rustls::RootCertStore::empty();
+/// roots.add(certificate)?;
+/// let mut config = ClientConfig::with_root_certificates(roots.into())?;
+/// config.alpn(&[b"chat/1"]).versions(&[Version::V1]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct ClientConfig {
     pub(crate) tls: Arc<rustls::ClientConfig>,
@@ -96,7 +106,7 @@ impl ClientConfig {
         self
     }
 
-    /// The transport settings.
+    /// The timeouts, windows and limits of each connection.
     pub fn transport_config(&mut self, config: Arc<TransportConfig>) -> &mut Self {
         self.transport = config;
         self
@@ -112,7 +122,7 @@ impl ClientConfig {
     }
 
     /// Whether the [`carrier`](Self::carrier) runs over TCP.
-    pub fn uses_tcp(&self) -> bool {
+    pub(crate) fn uses_tcp(&self) -> bool {
         self.carrier != Carrier::Quic
     }
 

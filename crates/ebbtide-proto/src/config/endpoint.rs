@@ -6,6 +6,12 @@ use crate::psp::Device;
 use crate::{ConnectionIdGenerator, SharedKeys};
 
 /// Settings that all of an endpoint's connections share.
+///
+/// ```
+/// # use ebbtide_proto::EndpointConfig;
+/// let mut config = EndpointConfig::default();
+/// config.receive_budget(256 << 20);
+/// ```
 #[derive(Debug, Clone)]
 pub struct EndpointConfig {
     /// `None` for random ones.

@@ -13,6 +13,17 @@ use crate::limits::{CONNECTIONS, HANDSHAKES};
 use crate::{SharedKeys, Version};
 
 /// Settings for incoming connections.
+///
+/// ```no_run
+/// # use ebbtide_proto::{ServerConfig, rustls};
+/// use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+///
+/// let chain = CertificateDer::pem_file_iter("cert.pem")?.collect::<Result<_, _>>()?;
+/// let key = PrivateKeyDer::from_pem_file("key.pem")?;
+/// let mut config = ServerConfig::with_single_cert(chain, key)?;
+/// config.alpn(&[b"chat/1"]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct ServerConfig {
     pub(crate) tls: Arc<rustls::ServerConfig>,
@@ -97,7 +108,7 @@ impl ServerConfig {
         self
     }
 
-    /// The transport settings.
+    /// The timeouts, windows and limits of each connection.
     pub fn transport_config(&mut self, config: Arc<TransportConfig>) -> &mut Self {
         self.transport = config;
         self

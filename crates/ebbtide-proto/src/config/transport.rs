@@ -20,6 +20,19 @@ const MAX_BYTES: u64 = 1 << 48;
 const MAX_TIME: Duration = Duration::from_secs(1 << 30);
 
 /// Settings for one connection. The defaults suit paths from loopback to a gigabit across an ocean.
+///
+/// ```
+/// # use ebbtide_proto::{ClientConfig, TransportConfig, congestion::Algorithm};
+/// # use std::{sync::Arc, time::Duration};
+/// # fn example(client: &mut ClientConfig) {
+/// let mut transport = TransportConfig::default();
+/// transport
+///     .keep_alive_interval(Some(Duration::from_secs(10)))
+///     .max_concurrent_uni_streams(0)
+///     .congestion(Algorithm::Bbr);
+/// client.transport_config(Arc::new(transport));
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct TransportConfig {
     pub(crate) max_bidi_streams: u32,
@@ -201,7 +214,7 @@ impl TransportConfig {
         self
     }
 
-    /// The library that encrypts packets.
+    /// The library that encrypts packets; by default the faster one for this processor.
     pub fn crypto_backend(&mut self, backend: CryptoBackend) -> &mut Self {
         self.backend = backend;
         self

@@ -51,6 +51,31 @@ impl Algorithm {
 ///
 /// For one ACK frame the order of calls is [`on_spurious_loss`](Self::on_spurious_loss),
 /// [`on_ecn`](Self::on_ecn), [`on_loss`](Self::on_loss), then [`on_ack`](Self::on_ack).
+///
+/// ```
+/// # use ebbtide_proto::TransportConfig;
+/// # use ebbtide_proto::congestion::{Acked, Controller, Lost};
+/// # use std::time::{Duration, Instant};
+/// /// For a link whose capacity is reserved.
+/// struct FixedWindow(u64);
+///
+/// impl Controller for FixedWindow {
+///     fn on_ack(&mut self, _: &Acked) {}
+///     fn on_loss(&mut self, _: &Lost) {}
+///     fn on_ecn(&mut self, _now: Instant, _sent_at: Instant) {}
+///     fn on_mtu_change(&mut self, _mtu: u16) {}
+///
+///     fn window(&self) -> u64 {
+///         self.0
+///     }
+///
+///     fn pacing_rate(&self, smoothed_rtt: Duration) -> u64 {
+///         (self.0 as f64 / smoothed_rtt.as_secs_f64()) as u64
+///     }
+/// }
+///
+/// TransportConfig::default().custom_congestion(|_| Box::new(FixedWindow(1 << 20)));
+/// ```
 pub trait Controller: Send + 'static {
     /// A burst of packets that count as in flight has left.
     fn on_sent(&mut self, sent: &Sent) {

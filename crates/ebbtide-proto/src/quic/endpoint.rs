@@ -48,6 +48,36 @@ pub enum Routed<'a> {
 /// The connection IDs of any number of connections, over any number of sockets.
 ///
 /// It holds no connection itself, so each can live behind a lock of its own.
+///
+/// ```
+/// use std::{collections::HashMap, net::UdpSocket, time::Instant};
+/// use ebbtide_proto::{Addresses, Connection, ConnectionHandle, Datagrams, Ecn, Endpoint, Routed};
+///
+/// fn receive(
+///     socket: &UdpSocket,
+///     endpoint: &mut Endpoint,
+///     connections: &mut HashMap<ConnectionHandle, Connection>,
+/// ) -> std::io::Result<()> {
+///     let mut buffer = [0; 65536];
+///     let (len, remote) = socket.recv_from(&mut buffer)?;
+///     let (now, local) = (Instant::now(), socket.local_addr()?);
+///     let addresses = Addresses { local, remote };
+///     let mut datagrams = Datagrams::new(addresses, Ecn::NotEct, &mut buffer[..len], len);
+///     while let Some(routed) = endpoint.route(now, &mut datagrams) {
+///         match routed {
+///             Routed::Connection(handle, datagrams) => {
+///                 if let Some(connection) = connections.get_mut(&handle) {
+///                     connection.receive(now, datagrams);
+///                 }
+///             }
+///             Routed::Incoming(incoming) => connections.extend([endpoint.accept(now, incoming)]),
+///             Routed::Reply(reply) => _ = socket.send_to(&reply.data, reply.addresses.remote),
+///             _ => {}
+///         }
+///     }
+///     Ok(())
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Endpoint {
     config: EndpointConfig,
@@ -158,7 +188,7 @@ impl Endpoint {
     }
 
     /// A handle that no connection has, for a TCPLS session that is kept beside them.
-    pub fn reserve_handle(&mut self) -> ConnectionHandle {
+    pub(crate) fn reserve_handle(&mut self) -> ConnectionHandle {
         self.next_handle += 1;
         ConnectionHandle(self.next_handle - 1)
     }

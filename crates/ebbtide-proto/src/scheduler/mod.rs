@@ -17,6 +17,22 @@ mod policies;
 mod tests;
 
 /// Decides which path carries the next burst of data.
+///
+/// ```
+/// # use ebbtide_proto::scheduler::{Burst, PathView, Scheduler};
+/// # use ebbtide_proto::{PathHealth, TransportConfig};
+/// struct Roomiest;
+///
+/// impl Scheduler for Roomiest {
+///     fn pick(&mut self, paths: &[PathView], waiting: u64) -> Option<Burst> {
+///         let working = paths.iter().filter(|path| path.health == PathHealth::Working);
+///         let path = working.max_by_key(|path| path.room)?;
+///         Some(Burst::new(path.id, waiting.min(path.room)))
+///     }
+/// }
+///
+/// TransportConfig::default().custom_scheduler(|| Box::new(Roomiest));
+/// ```
 pub trait Scheduler: Send + 'static {
     /// Picks among `paths`, which are in order of ID, for `waiting` bytes that flow control allows.
     ///

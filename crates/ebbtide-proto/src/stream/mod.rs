@@ -54,6 +54,25 @@ type StreamMap<T> = FxHashMap<StreamId, Box<T>>;
 ///
 /// Reading borrows and then consumes: [`fill`](Self::fill) shows the bytes where they were
 /// decrypted, and [`consume`](Self::consume) frees them.
+///
+/// ```
+/// use ebbtide_proto::{ReadError, StreamId, Streams};
+///
+/// /// Handles `Event::Readable`, and returns whether the stream has ended.
+/// fn count_lines(streams: &mut Streams, id: StreamId, lines: &mut usize) -> Result<bool, ReadError> {
+///     loop {
+///         let bytes = match streams.fill(id) {
+///             Ok(Some(bytes)) => bytes,
+///             Ok(None) => return Ok(true),
+///             Err(ReadError::Blocked) => return Ok(false),
+///             Err(error) => return Err(error),
+///         };
+///         *lines += bytes.iter().filter(|byte| **byte == b'\n').count();
+///         let len = bytes.len();
+///         streams.consume(id, len);
+///     }
+/// }
+/// ```
 pub struct Streams {
     side: Side,
     config: Arc<TransportConfig>,

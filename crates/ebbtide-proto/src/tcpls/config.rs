@@ -48,6 +48,15 @@ pub(super) fn application_protocol(name: &[u8]) -> Option<&[u8]> {
 
 /// The settings that only connections over TCP have. Pass them to
 /// [`TransportConfig::tcpls`](crate::TransportConfig::tcpls).
+///
+/// ```
+/// # use ebbtide_proto::{TransportConfig, tcpls};
+/// # use std::time::Duration;
+/// let mut tcp = tcpls::Config::default();
+/// tcp.user_timeout(Some(Duration::from_millis(250))).record_size(1500);
+/// let mut transport = TransportConfig::default();
+/// transport.tcpls(tcp);
+/// ```
 #[derive(Debug, Clone)]
 pub struct Config {
     pub(super) record_size: usize,

@@ -27,6 +27,21 @@ pub enum PathEvent {
 
 /// The [`PathEvent`]s of one connection, from when this was made. It does not keep the connection
 /// open.
+///
+/// ```
+/// # async fn example(connection: ebbtide::Connection) -> Result<(), Box<dyn std::error::Error>> {
+/// use ebbtide::{PathEvent, PathOptions};
+///
+/// let mut events = connection.path_events();
+/// connection.open_path(&PathOptions::new().interface("wlan0")).await?;
+/// while let Some(event) = events.next().await {
+///     if let PathEvent::Closed(path, why) = event {
+///         println!("path {path} has closed: {why}");
+///     }
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct PathEvents(broadcast::Receiver<PathEvent>);
 

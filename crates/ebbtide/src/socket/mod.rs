@@ -18,6 +18,42 @@ pub(crate) use self::port::{Port, Sent, is_unreachable};
 pub(crate) use self::udp::{UdpSocket, bind};
 
 /// Carries an endpoint's datagrams. Only the endpoint's own task polls it.
+///
+/// Pass one to [`Endpoint::with_socket`](crate::Endpoint::with_socket).
+///
+/// ```
+/// use std::io::{self, IoSliceMut};
+/// use std::net::SocketAddr;
+/// use std::task::{Context, Poll, ready};
+///
+/// use ebbtide::socket::{Outgoing, Received, Socket};
+///
+/// /// One datagram at a time, with no offloads.
+/// #[derive(Debug)]
+/// struct Plain(tokio::net::UdpSocket);
+///
+/// impl Socket for Plain {
+///     fn poll_send(&self, cx: &mut Context<'_>, out: &Outgoing<'_>) -> Poll<io::Result<()>> {
+///         self.0.poll_send_to(cx, out.contents, out.destination).map_ok(drop)
+///     }
+///
+///     fn poll_recv(
+///         &self,
+///         cx: &mut Context<'_>,
+///         buffers: &mut [IoSliceMut<'_>],
+///         received: &mut [Received],
+///     ) -> Poll<io::Result<usize>> {
+///         let mut buffer = tokio::io::ReadBuf::new(&mut buffers[0]);
+///         let source = ready!(self.0.poll_recv_from(cx, &mut buffer))?;
+///         received[0] = Received::new(source, buffer.filled().len());
+///         Poll::Ready(Ok(1))
+///     }
+///
+///     fn local_addr(&self) -> io::Result<SocketAddr> {
+///         self.0.local_addr()
+///     }
+/// }
+/// ```
 pub trait Socket: Debug + Send + Sync + 'static {
     /// Sends all of `outgoing` or none of it.
     ///

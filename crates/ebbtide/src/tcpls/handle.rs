@@ -28,6 +28,21 @@ impl Connection {
 }
 
 /// The controls of a TCPLS connection. They do not keep it open.
+///
+/// ```
+/// # async fn example(connection: ebbtide::Connection) -> Result<(), Box<dyn std::error::Error>> {
+/// use ebbtide::tcpls::{Notice, TcpOption};
+///
+/// let controls = connection.tcpls().ok_or("not over TCPLS")?;
+/// controls.send_option(&TcpOption::Congestion("bbr".into())).await?;
+/// while let Ok(notice) = controls.notice().await {
+///     if let Notice::Lost(path, why) = notice {
+///         eprintln!("path {path} has lost its TCP connection: {why}");
+///     }
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Tcpls(Arc<ConnectionShared>);
 

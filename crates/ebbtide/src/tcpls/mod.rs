@@ -133,7 +133,8 @@ fn start(
     if state.closed {
         return Err(ConnectionError::LocallyClosed);
     }
-    let (id, handle) = (core.session.id(), state.proto.reserve_handle());
+    let id = core.session.id();
+    let handle = proto::internal::reserve_handle(&mut state.proto);
     let connection = ConnectionShared::new(handle, endpoint.clone(), Core::Tcp(core.into()));
     state.tcp.live.insert(handle, connection.clone());
     state

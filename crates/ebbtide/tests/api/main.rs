@@ -23,4 +23,5 @@ mod sockets;
 mod streams;
 mod support;
 mod tcpls;
+mod traits;
 mod transfer;

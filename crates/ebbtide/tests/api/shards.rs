@@ -28,7 +28,7 @@ impl Server {
         let socket = bind(V4);
         let mut address = socket.local_addr().unwrap();
         let mut shards = Shards::new(config, setup.server.clone(), socket, SHARDS).unwrap();
-        if setup.client.uses_tcp() {
+        if ebbtide_proto::internal::uses_tcp(&setup.client) {
             let listener = TcpListener::bind(V4).unwrap();
             address = listener.local_addr().unwrap();
             shards.listen_tcp(listener).unwrap();

@@ -149,7 +149,7 @@ impl Setup {
     pub(crate) fn server_at(&self, at: &str) -> Endpoint {
         loop {
             let server = Endpoint::server(self.server.clone(), at.parse().unwrap()).unwrap();
-            if !self.client.uses_tcp() {
+            if !ebbtide_proto::internal::uses_tcp(&self.client) {
                 return server;
             }
             // Another test may hold this port number for TCP.

@@ -69,6 +69,32 @@ pub(super) use self::opening::Accepted;
 const DATAGRAM_FIELDS: usize = 1 + 4;
 
 /// One QUIC connection. See the [crate documentation](crate) for how to drive it.
+///
+/// ```
+/// use std::{net::UdpSocket, time::Instant};
+/// use ebbtide_proto::{Connection, ConnectionHandle, Endpoint};
+///
+/// /// Does all that is due, and says when to call it again at the latest.
+/// fn drive(
+///     socket: &UdpSocket,
+///     endpoint: &mut Endpoint,
+///     handle: ConnectionHandle,
+///     connection: &mut Connection,
+/// ) -> Option<Instant> {
+///     let (now, mut buffer) = (Instant::now(), [0; 65536]);
+///     connection.handle_timeout(now);
+///     endpoint.maintain(now, handle, connection);
+///     while let Some(transmit) = connection.poll_transmit(now, &mut buffer, 1) {
+///         if let Err(error) = socket.send_to(&buffer[..transmit.len], transmit.addresses.remote) {
+///             connection.on_send_error(error);
+///         }
+///     }
+///     while let Some(event) = connection.poll_event() {
+///         println!("{event:?}");
+///     }
+///     connection.poll_timeout()
+/// }
+/// ```
 pub struct Connection {
     side: Side,
     /// The version of the packets that we send.
