@@ -49,6 +49,7 @@ pub fn run(plan: &Plan, tool: &Path, minutes: u32) -> Result<()> {
         )?
     })?;
     println!("| For each connection | Of 1,000 | Of 10,000 | Ratio |\n|---|--:|--:|--:|");
+    let mut is_linear = true;
     let names = [
         "Time until all are open, µs",
         "Server's CPU until all have gone, µs",
@@ -57,6 +58,7 @@ pub fn run(plan: &Plan, tool: &Path, minutes: u32) -> Result<()> {
     for (at, name) in names.into_iter().enumerate() {
         let [few, many] = [0, 1].map(|row| Vec::from_iter(costs[row].iter().map(|cost| cost[at])));
         let ratio = Median::of_ratios(&many, &few);
+        is_linear &= ratio.low <= 1.0;
         println!(
             "| {name} | {:.1} | {:.1} | {ratio} |",
             Median::of(few),
@@ -64,10 +66,10 @@ pub fn run(plan: &Plan, tool: &Path, minutes: u32) -> Result<()> {
         );
     }
     let server = start()?;
-    pinned(
-        Cpu::Client,
-        || Ok(runtime.block_on(churn(&server, minutes))),
-    )?
+    let churning = || Ok(runtime.block_on(churn(&server, minutes)));
+    pinned(Cpu::Client, churning)??;
+    ensure!(is_linear, "a cost grew faster than the connections");
+    Ok(())
 }
 
 /// Opens `count` connections, which each fetch a file, and closes them once all are open.
