@@ -121,6 +121,9 @@ pub(crate) const BUFFER_MEMORY: u64 = 4 << 30;
 /// What a connection may have unacknowledged however scarce memory is: an initial window.
 /// Test: `peers_that_never_read_cannot_take_all_of_the_memory`.
 pub(crate) const UNRATIONED_SEND_BYTES: u64 = 16 << 10;
+/// How long a connection may hold more than its share of scarce memory: a few losses' repair.
+/// Test: `quiet_hoarders_go_before_an_honest_transfer_meets_the_cap`.
+pub(crate) const HOARDING_TIME: Duration = Duration::from_secs(1);
 /// Endpoints that one server may be split into. One byte of a connection ID can pick among them.
 /// Test: `a_server_has_from_one_to_256_shards`.
 pub(crate) const SHARDS: usize = 256;

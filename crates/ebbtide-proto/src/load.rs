@@ -2,18 +2,26 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
-use crate::limits::{BUFFER_MEMORY, UNRATIONED_SEND_BYTES};
+use crate::limits::{BUFFER_MEMORY, HOARDING_TIME, UNRATIONED_SEND_BYTES};
 use crate::{ConnectionStats, EndpointStats, ServerConfig, lock};
 
 /// Memory is counted in whole pages, so that small messages touch no shared counter.
 const PAGE: u64 = 4096;
 
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Over {
+    Udp,
+    Tcp,
+}
+
 #[derive(Debug)]
 pub(crate) struct Load {
     max_memory: u64,
     connections: AtomicU64,
-    handshakes: AtomicU64,
+    /// By [`Over`]. Each has the whole cap, so that a flood of one kind leaves the other alone.
+    handshakes: [AtomicU64; 2],
     memory: AtomicU64,
     /// The counters; the rest is filled in on request.
     totals: Mutex<EndpointStats>,
@@ -24,7 +32,7 @@ impl Load {
         Arc::new(Self {
             max_memory,
             connections: AtomicU64::new(0),
-            handshakes: AtomicU64::new(0),
+            handshakes: Default::default(),
             memory: AtomicU64::new(0),
             totals: Mutex::default(),
         })
@@ -37,7 +45,7 @@ impl Load {
     pub(crate) fn stats(&self) -> EndpointStats {
         EndpointStats {
             connections: self.connections.load(Relaxed),
-            handshakes: self.handshakes.load(Relaxed),
+            handshakes: self.handshakes.iter().map(|it| it.load(Relaxed)).sum(),
             buffer_memory: self.memory.load(Relaxed),
             ..lock(&self.totals).clone()
         }
@@ -47,8 +55,8 @@ impl Load {
     pub(crate) fn wants_retry(&self, config: &ServerConfig) -> bool {
         let threshold = (config.retry_above).unwrap_or(config.max_handshakes.div_ceil(4));
         let crowd = config.max_connections - config.max_connections / 4;
-        self.handshakes.load(Relaxed) >= threshold
-            || (config.retry_above.is_none() && self.connections.load(Relaxed) >= crowd)
+        self.handshakes[Over::Udp as usize].load(Relaxed) >= threshold
+            || self.connections.load(Relaxed) >= crowd
     }
 
     /// A seat for a connection of our own, which no cap holds back.
@@ -59,10 +67,10 @@ impl Load {
     }
 
     /// A seat for a client's handshake, unless there are too many.
-    pub(crate) fn incoming(self: &Arc<Self>, config: &ServerConfig) -> Option<Seat> {
-        take(&self.handshakes, config.max_handshakes).then(|| {
+    pub(crate) fn incoming(self: &Arc<Self>, over: Over, config: &ServerConfig) -> Option<Seat> {
+        take(&self.handshakes[over as usize], config.max_handshakes).then(|| {
             let mut seat = Seat::new(self.clone());
-            seat.is_handshake = true;
+            seat.handshake = Some(over);
             seat
         })
     }
@@ -82,11 +90,13 @@ fn take(count: &AtomicU64, limit: u64) -> bool {
 pub(crate) struct Seat {
     load: Arc<Load>,
     is_connection: bool,
-    /// Whether it is a client's handshake that has yet to complete.
-    is_handshake: bool,
+    /// Present until a client's handshake completes.
+    handshake: Option<Over>,
     /// Whether a write has been cut short since memory last was plentiful.
     is_rationed: bool,
     memory: u64,
+    /// Since when it has held more than its share while memory was scarce.
+    hoarding_since: Option<Instant>,
     reported: Option<Box<Traffic>>,
 }
 
@@ -98,7 +108,7 @@ pub(crate) enum Pressure {
     Unchanged,
     /// Writers that were held back may go on.
     Eased,
-    /// The memory is used up, and this connection holds more than its share.
+    /// The memory is running out, and this connection holds more than its share.
     Excess,
 }
 
@@ -107,7 +117,8 @@ impl Seat {
         Self {
             load,
             is_connection: false,
-            is_handshake: false,
+            handshake: None,
+            hoarding_since: None,
             is_rationed: false,
             memory: 0,
             reported: None,
@@ -124,12 +135,17 @@ impl Seat {
 
     #[inline]
     pub(crate) fn is_handshake(&self) -> bool {
-        self.is_handshake
+        self.handshake.is_some()
+    }
+
+    /// Whether only time can show what other connections have taken or freed.
+    #[inline]
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.is_rationed || self.hoarding_since.is_some()
     }
 
     pub(crate) fn on_established(&mut self, resumed: bool) {
-        if std::mem::take(&mut self.is_handshake) {
-            self.load.handshakes.fetch_sub(1, Relaxed);
+        if self.end_handshake() {
             let mut totals = lock(&self.load.totals);
             totals.accepted += 1;
             totals.resumed += u64::from(resumed);
@@ -171,20 +187,39 @@ impl Seat {
 
     /// Records all that the connection's buffers now hold.
     #[inline]
-    pub(crate) fn hold(&mut self, bytes: u64) -> Pressure {
+    pub(crate) fn hold(&mut self, now: Instant, bytes: u64) -> Pressure {
         self.charge(bytes / PAGE * PAGE);
-        let (used, max) = (self.load.memory.load(Relaxed), self.load.max_memory);
-        if used > max && self.memory > self.load.share(max) {
-            self.load.count(|totals| &mut totals.shed);
-            // Its buffers go with its handles, and no other connection need end meanwhile.
-            self.charge(0);
-            Pressure::Excess
-        } else if self.is_rationed && used < max / 2 {
-            self.is_rationed = false;
-            Pressure::Eased
-        } else {
-            Pressure::Unchanged
+        let used = self.load.memory.load(Relaxed);
+        if used < self.load.max_memory / 2 && !self.is_waiting() {
+            return Pressure::Unchanged;
         }
+        self.judge(now, used)
+    }
+
+    /// Those that sit on more than their share go before the cap is reached, so that it does not
+    /// fall on whoever happens to be receiving then.
+    #[cold]
+    fn judge(&mut self, now: Instant, used: u64) -> Pressure {
+        let max = self.load.max_memory;
+        let scarce = max - max / 8;
+        if used > scarce && self.memory > self.load.share(scarce) {
+            let since = *self.hoarding_since.get_or_insert(now);
+            if used > max || now >= since + HOARDING_TIME {
+                return Pressure::Excess;
+            }
+        } else {
+            self.hoarding_since = None;
+        }
+        match used < max / 2 && std::mem::take(&mut self.is_rationed) {
+            true => Pressure::Eased,
+            false => Pressure::Unchanged,
+        }
+    }
+
+    /// Its buffers go with its handles, and no other connection need end meanwhile.
+    pub(crate) fn on_shed(&mut self, was_open: bool) {
+        lock(&self.load.totals).shed += u64::from(was_open);
+        self.release();
     }
 
     #[inline]
@@ -220,7 +255,7 @@ impl Seat {
     /// Gives everything back, for a connection that has ended.
     pub(crate) fn leave(&mut self, stats: &ConnectionStats) {
         self.report(stats);
-        if self.is_handshake {
+        if self.is_handshake() {
             self.load.count(|totals| &mut totals.failed_handshakes);
         }
         self.release();
@@ -228,12 +263,15 @@ impl Seat {
 
     fn release(&mut self) {
         self.charge(0);
-        for (held, count) in [
-            (&mut self.is_connection, &self.load.connections),
-            (&mut self.is_handshake, &self.load.handshakes),
-        ] {
-            count.fetch_sub(std::mem::take(held).into(), Relaxed);
+        self.end_handshake();
+        if std::mem::take(&mut self.is_connection) {
+            self.load.connections.fetch_sub(1, Relaxed);
         }
+    }
+
+    fn end_handshake(&mut self) -> bool {
+        let count = |over| self.load.handshakes[over as usize].fetch_sub(1, Relaxed);
+        self.handshake.take().map(count).is_some()
     }
 }
 

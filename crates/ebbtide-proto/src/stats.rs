@@ -20,7 +20,7 @@ pub struct EndpointStats {
     pub accepted: u64,
     /// Those of them that resumed a TLS session.
     pub resumed: u64,
-    /// Accepted attempts that ended before their handshake did.
+    /// Accepted attempts that ended before their handshake did. Over TCP, a handshake comes first.
     pub failed_handshakes: u64,
     /// Refusals, at a cap or by the application. A client's first flight may draw several.
     pub refused: u64,
@@ -28,7 +28,7 @@ pub struct EndpointStats {
     pub retries: u64,
     /// Stateless resets sent.
     pub stateless_resets: u64,
-    /// Connections closed because the buffer memory was used up.
+    /// Connections closed because the buffer memory was running out.
     pub shed: u64,
     /// Batches of datagrams that came to one shard and belonged to another.
     pub strays: u64,

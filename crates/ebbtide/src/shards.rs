@@ -23,6 +23,8 @@ const TCP_BACKLOG: i32 = 1024;
 /// Each shard has its own socket on the same port (`SO_REUSEPORT`), and Linux spreads clients over
 /// them by address. A connection stays with its first shard: what arrives elsewhere, after it has
 /// moved or added a path, is handed over. Keys, caps and [figures](Endpoint::stats) are shared.
+/// Every other call, such as [`Endpoint::set_server_config`] or [`Endpoint::close`], concerns one
+/// shard, so make it on each.
 ///
 /// ```no_run
 /// use ebbtide::{EndpointConfig, ServerConfig, Shards};

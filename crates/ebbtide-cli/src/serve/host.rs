@@ -90,7 +90,7 @@ impl Host {
         keep_own_resets(&mut shared, &credentials, &addresses);
         if let Some(keys) = &keys {
             shared.token_keys(&keys.tokens);
-            if operations.is_routed_by_id() {
+            if operations.share_resets {
                 shared.reset_keys(&keys.tokens);
             }
         }

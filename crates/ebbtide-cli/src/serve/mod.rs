@@ -84,7 +84,8 @@ pub(crate) async fn host_site(args: ServeArgs, tunnels: Tunnels) -> Result<()> {
     settings.extended_connect(has_tunnels);
     let http3 = ebbtide_h3::Server::new(settings);
     let operations = &args.server.operations;
-    let places = (operations.max_connections).map_or(limits::TCP_CONNECTIONS, |most| most as usize);
+    let places =
+        (operations.max_tcp_connections).map_or(limits::TCP_CONNECTIONS, |most| most as usize);
     let ports = tcp::Ports::new(host.tls.clone(), service, draining.clone(), places);
     let serving = host.spawn(|endpoint, listeners| ports.serve(&http3, endpoint, listeners))?;
     drop(ports);

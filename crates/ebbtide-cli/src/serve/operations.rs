@@ -17,9 +17,12 @@ use crate::units::{parse_seconds, parse_size};
 #[derive(Args, PartialEq, Default)]
 #[command(about = None, long_about = None, next_help_heading = "Operating a server")]
 pub(crate) struct OperationsArgs {
-    /// Refuse clients beyond this many connections [default: 100000, of which 1024 over TCP]
+    /// Refuse clients beyond this many QUIC connections and TCPLS sessions [default: 100000]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    pub(super) max_connections: Option<u32>,
+    max_connections: Option<u32>,
+    /// The most TCP connections that `serve` and `vpn` keep open [default: 1024]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(super) max_tcp_connections: Option<u32>,
     /// Refuse clients beyond this many handshakes under way [default: 4096]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     max_handshakes: Option<u32>,
@@ -52,6 +55,9 @@ pub(crate) struct OperationsArgs {
     /// The length of the balancer's nonces [default: 8]
     #[arg(long, value_name = "BYTES", requires = "lb_server_id")]
     lb_nonce: Option<usize>,
+    /// End a failed server's connections at once; safe only if no packet can reach the wrong server
+    #[arg(long, requires_all = ["lb_server_id", "ticket_key"])]
+    pub(super) share_resets: bool,
 }
 
 impl OperationsArgs {
@@ -89,10 +95,6 @@ impl OperationsArgs {
             config.connection_ids(Arc::new(ids));
         }
         Ok(config)
-    }
-
-    pub(super) fn is_routed_by_id(&self) -> bool {
-        self.lb_server_id.is_some()
     }
 
     pub(super) fn drain_timeout(&self) -> Duration {

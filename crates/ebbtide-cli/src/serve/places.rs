@@ -37,12 +37,15 @@ impl Places {
 
     /// Waits for a place. If none is free, the oldest stranger loses its own.
     pub(super) async fn take(self: &Arc<Self>, peer: SocketAddr) -> Place {
-        if self.free.available_permits() == 0
-            && let Some((_, (_, oldest))) = self.strangers().evictions.pop_first()
-        {
-            oldest.cancel();
-        }
-        let permit = self.free.clone().acquire_owned().await;
+        let permit = match self.free.clone().try_acquire_owned() {
+            Ok(permit) => Ok(permit),
+            Err(_) => {
+                if let Some((_, (_, oldest))) = self.strangers().evictions.pop_first() {
+                    oldest.cancel();
+                }
+                self.free.clone().acquire_owned().await
+            }
+        };
         let (mut strangers, eviction) = (self.strangers(), CancellationToken::new());
         let number = strangers.next;
         strangers.next += 1;

@@ -175,7 +175,10 @@ fn under_quic_lb_a_download_keeps_its_server_as_the_client_moves() {
     home.ok("token keys");
     let servers = [0, 1].map(|id| {
         let lb = format!("--lb-server-id a00{id} --lb-key lb.key --lb-config 2 --lb-nonce 6");
-        Monitored::start(&home, &format!("{lb} --ticket-key keys --threads 2"))
+        Monitored::start(
+            &home,
+            &format!("{lb} --ticket-key keys --share-resets --threads 2"),
+        )
     });
     block_on(async {
         let socket = Arc::new(UdpSocket::bind("127.0.0.1:0").await.unwrap());

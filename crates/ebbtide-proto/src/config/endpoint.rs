@@ -56,8 +56,8 @@ impl EndpointConfig {
     /// The secrets behind stateless resets; random by default. With them, a restarted server or a
     /// failed one's peer tells old clients at once that their connections are gone.
     ///
-    /// Running servers may share them **only if packets are routed by connection ID**. Otherwise a
-    /// packet that reaches the wrong one draws a reset for a live connection (RFC 9000 §21.11).
+    /// Running servers may share them **only if no packet can reach any but its connection's
+    /// server** while that lives. Any other would answer it with a valid reset (RFC 9000 §21.11).
     pub fn reset_keys(&mut self, keys: &SharedKeys) -> &mut Self {
         self.reset_keys = keys.clone();
         self
@@ -65,8 +65,9 @@ impl EndpointConfig {
 
     /// What the stream and datagram buffers of all connections may hold; 4 GiB by default.
     ///
-    /// From half of it, writers wait for their share. Beyond all of it, clients are refused and
-    /// connections that hold more than their share are closed.
+    /// From half of it, writers wait for their share. From seven eighths, a connection that holds
+    /// more than its share for a second is closed. Beyond all of it, such a one is closed at once,
+    /// and clients are refused.
     pub fn max_buffer_memory(&mut self, bytes: u64) -> &mut Self {
         self.max_buffer_memory = bytes;
         self

@@ -154,15 +154,15 @@ impl ServerConfig {
     }
 
     /// How many clients may be between their first packet and the end of their handshake; 4096 by
-    /// default. Further ones are refused.
+    /// default, and as many again over TCP. Further ones are refused.
     pub fn max_handshakes(&mut self, count: u64) -> &mut Self {
         self.max_handshakes = count;
         self
     }
 
     /// With this many handshakes under way, a further client must first prove its address by a
-    /// Retry; with 0 it always must. By default that starts at a quarter of the handshakes
-    /// allowed, or at three quarters of the connections.
+    /// Retry; with 0 it always must. The default is a quarter of the handshakes allowed. Retry also
+    /// starts at three quarters of the connections.
     pub fn retry_above(&mut self, handshakes: u64) -> &mut Self {
         self.retry_above = Some(handshakes);
         self

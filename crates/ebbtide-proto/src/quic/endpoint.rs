@@ -84,8 +84,11 @@ pub struct Endpoint {
     pub(crate) server: Option<Arc<ServerConfig>>,
     id_len: usize,
     shard: Option<Shard>,
-    /// The IDs that we issued, and those that clients first wrote to.
+    /// The IDs that we issued.
     ids: HashMap<ConnectionId, ConnectionHandle>,
+    /// The IDs that clients first wrote to. They count only in long headers, or a client could pick
+    /// one of another shard's and capture the packets that stray here.
+    first_ids: HashMap<ConnectionId, ConnectionHandle>,
     /// The entry of `ids` that was found last, which spares most batches the keyed hash.
     last_found: Option<(ConnectionId, ConnectionHandle)>,
     reset_tokens: HashMap<ResetToken, ConnectionHandle>,
@@ -108,6 +111,7 @@ pub struct Endpoint {
 #[derive(Debug, Default)]
 struct Registered {
     ids: Vec<ConnectionId>,
+    first_id: Option<ConnectionId>,
     reset_tokens: Vec<ResetToken>,
 }
 
@@ -124,6 +128,7 @@ impl Endpoint {
             id_len: (config.ids.as_ref()).map_or(RANDOM_ID_LEN, |ids| ids.id_len()),
             shard: None,
             ids: HashMap::new(),
+            first_ids: HashMap::new(),
             last_found: None,
             reset_tokens: HashMap::new(),
             connections: HashMap::new(),
@@ -252,6 +257,9 @@ impl Endpoint {
     ) -> Option<Routed<'a>> {
         let first = datagrams.first();
         let is_short = first[0] & LONG_FORM == 0;
+        if !is_short && let Some(&handle) = id.and_then(|id| self.first_ids.get(&id)) {
+            return Some(Routed::Connection(handle, datagrams.split_off(1)));
+        }
         let reset = first
             .last_chunk()
             .and_then(|tail: &ResetToken| self.reset_tokens.get(tail).copied());
@@ -357,6 +365,9 @@ impl Endpoint {
         for id in &registered.ids {
             self.forget_id(id);
         }
+        registered
+            .first_id
+            .and_then(|id| self.first_ids.remove(&id));
         for token in &registered.reset_tokens {
             self.reset_tokens.remove(token);
         }

@@ -8,6 +8,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
@@ -239,7 +240,11 @@ impl Streams {
     /// followed by driving the connection.
     #[inline]
     pub fn needs_driving(&self) -> bool {
-        self.has_control() || self.has_data() || self.has_pinned_data() || !self.events.is_empty()
+        self.has_control()
+            || self.has_data()
+            || self.has_pinned_data()
+            || !self.events.is_empty()
+            || self.seat.is_waiting()
     }
 
     pub(crate) fn poll_event(&mut self) -> Option<Event> {
@@ -322,9 +327,13 @@ impl Streams {
     /// Tells the endpoint what the buffers hold, with `others` bytes that the carrier has. Fails if
     /// the connection must make room.
     #[inline]
-    pub(crate) fn settle_memory(&mut self, others: usize) -> Result<(), TransportError> {
+    pub(crate) fn settle_memory(
+        &mut self,
+        now: Instant,
+        others: usize,
+    ) -> Result<(), TransportError> {
         let held = self.receiver.memory.allocated() + self.sender.held + others as u64;
-        match self.seat.hold(held) {
+        match self.seat.hold(now, held) {
             Pressure::Unchanged => {}
             Pressure::Eased => self.on_freed(0),
             Pressure::Excess => {

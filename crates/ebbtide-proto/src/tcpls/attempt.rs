@@ -12,7 +12,7 @@ use super::pipe::{Pipe, Stage};
 use super::{Session, SessionId, SocketId};
 use crate::crypto::channel::{Channel, Content, failure};
 use crate::crypto::resumption::tcp_label;
-use crate::load::{Load, Seat};
+use crate::load::{Load, Over, Seat};
 use crate::stream::Pool;
 use crate::{Addresses, ConnectionError, Endpoint, ServerConfig};
 
@@ -66,7 +66,7 @@ impl Acceptor {
 
     /// Starts on a new TCP connection, unless too many handshakes are under way.
     pub fn attempt(&self, now: Instant, addresses: Addresses) -> Result<Attempt, ConnectionError> {
-        let Some(seat) = self.load.incoming(&self.config) else {
+        let Some(seat) = self.load.incoming(Over::Tcp, &self.config) else {
             self.load.count(|totals| &mut totals.refused);
             return Err(ConnectionError::LocallyClosed);
         };

@@ -1,7 +1,8 @@
 //! A server's caps on connections, handshakes and memory, and what it counts.
 
 use ebbtide_proto::{
-    ConnectionError, Dir, EndpointConfig, SharedKeys, Side, TransportErrorCode, Version,
+    Addresses, ConnectionError, Datagrams, Dir, EndpointConfig, Routed, SharedKeys, Side,
+    TransportErrorCode, Version,
 };
 use ebbtide_sim::{Conditions, Host, Pair, Sim, content};
 
@@ -126,6 +127,55 @@ fn the_largest_holders_go_when_unread_data_passes_the_cap() {
     assert!((4..8).contains(&reasons.len()), "{reasons:?}");
     assert!(reasons[0].to_string().contains("buffer memory is used up"));
     download(&mut sim, modest, 1_000_000);
+}
+
+#[test]
+fn quiet_hoarders_go_before_an_honest_transfer_meets_the_cap() {
+    let mut sim = sim_with(EndpointConfig::default().max_buffer_memory(16 * MIB));
+    let used = |sim: &Sim| sim.server.endpoint.stats().buffer_memory;
+    let honest = sim.connect();
+    while used(&sim) <= 14 * MIB {
+        let pair = sim.connect();
+        stuff(&mut sim, pair, Side::Client, 2);
+    }
+    assert_eq!(sim.server.endpoint.stats().shed, 0);
+    sim.run_for(ms(2100));
+    assert!(
+        (12 * MIB..=14 * MIB).contains(&used(&sim)),
+        "{}",
+        used(&sim)
+    );
+    exchange(&mut sim, honest, 3_000_000);
+}
+
+#[test]
+fn a_closed_connection_counts_for_as_long_as_it_keeps_its_buffers() {
+    let mut sim = sim_with(&mut EndpointConfig::default());
+    let pair = sim.connect();
+    stuff(&mut sim, pair, Side::Client, 1);
+    let now = sim.now;
+    sim.end(pair, Side::Client).close(now, 0u32.into(), b"");
+    sim.run_for(RTT);
+    assert!(sim.end(pair, Side::Server).close_reason().is_some());
+    assert!(sim.server.endpoint.stats().buffer_memory >= MIB / 2);
+    sim.run_for(ms(1000));
+    assert_eq!(sim.server.endpoint.stats().buffer_memory, 0);
+}
+
+#[test]
+fn an_id_that_a_client_chose_captures_no_short_headers() {
+    // As long as those that our clients choose.
+    let ids = std::sync::Arc::new(ebbtide_proto::QuicLb::new(0, &[1], 14).unwrap());
+    let mut sim = sim_with(EndpointConfig::default().connection_ids(ids));
+    let first = capture(&mut sim.up);
+    settled(&mut sim);
+    let hello = first.borrow()[0].clone();
+    let mut short = [&[0x40], &hello.data[6..][..16], &[0; 40]].concat();
+    assert_eq!(hello.data[5], 16);
+    let (local, remote) = (hello.to, hello.from);
+    let mut datagrams = Datagrams::new(Addresses { local, remote }, hello.ecn, &mut short, 57);
+    let routed = sim.server.endpoint.route(sim.now, &mut datagrams);
+    assert!(matches!(routed, Some(Routed::Reply(_))), "{routed:?}");
 }
 
 #[test]

@@ -186,6 +186,20 @@ fn the_cap_on_connections_is_the_whole_servers() {
 }
 
 #[test]
+fn silent_tcp_connections_keep_no_quic_client_out() {
+    run(async {
+        let mut setup = Setup::new();
+        setup.server.max_handshakes(2);
+        let server = setup.server_at(V4);
+        let tcp = server.listen_tcp(TcpListener::bind(V4).unwrap()).unwrap();
+        let _silent = [(); 3].map(|()| std::net::TcpStream::connect(tcp).unwrap());
+        until(|| server.stats().refused == 1).await;
+        assert_eq!(server.stats().handshakes, 2);
+        Pair::between(&setup.client_at(V4), &server).await;
+    });
+}
+
+#[test]
 fn a_server_has_from_one_to_256_shards() {
     let server = Setup::new().server;
     let split = |count| Shards::new(EndpointConfig::default(), server.clone(), bind(V4), count);

@@ -90,6 +90,13 @@ impl Lifecycle {
         }
     }
 
+    /// Ends the closing period as soon as our close has left.
+    pub(super) fn cut_short(&mut self, now: Instant) {
+        if let State::Closing { until, .. } | State::Draining { until } = &mut self.state {
+            *until = now;
+        }
+    }
+
     /// Takes the frame to send now, if one is due.
     pub(super) fn take_farewell(&mut self) -> Option<Farewell> {
         match &mut self.state {

@@ -402,16 +402,18 @@ impl Connection {
             let resumed = self.handshake_info().is_some_and(|info| info.resumed);
             self.streams.seat.on_established(resumed);
         }
-        if self.lifecycle.is_open() {
-            let datagrams = self.outgoing_datagrams.cost() + self.incoming_datagrams.cost();
-            if let Err(error) = self.streams.settle_memory(datagrams) {
-                self.fail(now, error);
-            }
-        } else if self.is_drained() {
+        if self.is_drained() {
             let stats = self.stats();
-            self.streams.seat.leave(&stats);
-        } else {
-            self.streams.seat.hold(0);
+            return self.streams.seat.leave(&stats);
+        }
+        // A closed connection keeps its buffers until it has drained.
+        let datagrams = self.outgoing_datagrams.cost() + self.incoming_datagrams.cost();
+        if let Err(error) = self.streams.settle_memory(now, datagrams) {
+            self.streams.seat.on_shed(self.lifecycle.is_open());
+            self.fail(now, error);
+            self.lifecycle.cut_short(now);
+        } else if self.streams.seat.is_waiting() {
+            self.clock.schedule_trim(now);
         }
     }
 

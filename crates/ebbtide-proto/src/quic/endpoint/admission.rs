@@ -11,6 +11,7 @@ use crate::limits::{
     ADDRESS_TOKEN_LIFETIME, BASE_MTU, INCOMING_BYTES, RETRY_TOKEN_LIFETIME, SPENT_TOKENS,
     STATELESS_RESET_INTERVAL, TOTAL_INCOMING_BYTES,
 };
+use crate::load::Over;
 use crate::quic::connection::{Accepted, Connection};
 use crate::quic::incoming::{self, Incoming};
 use crate::wire::header::{Invariants, LONG_FORM, LongHeader, LongPacket, PacketKind};
@@ -94,7 +95,7 @@ impl Endpoint {
             let retry = self.retry_reply(now, datagram.addresses, &header);
             return Ok(Routed::Reply(retry));
         }
-        let seat = self.load.incoming(&config);
+        let seat = self.load.incoming(Over::Udp, &config);
         let mut seat = seat.ok_or(Code::CONNECTION_REFUSED)?;
         if self.waiting_bytes >= TOTAL_INCOMING_BYTES || !seat.admit(&config) {
             return Err(Code::CONNECTION_REFUSED);
@@ -202,7 +203,8 @@ impl Endpoint {
         } = incoming;
         let (handle, mut setup) = self.register(now, addresses, seat);
         setup.psp = self.start_psp(&config.transport, Side::Server, addresses);
-        self.add_id(handle, header.destination);
+        self.first_ids.insert(header.destination, handle);
+        self.connections.entry(handle).or_default().first_id = Some(header.destination);
         let preferred_address = (config.preferred_v4.is_some() || config.preferred_v6.is_some())
             .then(|| {
                 let (id, reset_token) = self.issue_id(handle);

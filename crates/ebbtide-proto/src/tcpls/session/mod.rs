@@ -340,10 +340,11 @@ impl Session {
 
     fn settle_memory(&mut self, now: Instant) {
         let datagrams = self.outgoing_datagrams.cost() + self.incoming_datagrams.cost();
-        if self.close_reason.is_none()
-            && let Err(error) = self.streams.settle_memory(datagrams)
-        {
+        if let Err(error) = self.streams.settle_memory(now, datagrams) {
+            self.streams.seat.on_shed(self.close_reason.is_none());
             self.fail(now, error);
+        } else if self.streams.seat.is_waiting() {
+            self.clock.schedule_trim(now);
         }
     }
 

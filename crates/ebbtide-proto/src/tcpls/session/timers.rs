@@ -39,6 +39,10 @@ impl Clock {
     #[inline]
     pub(super) fn on_activity(&mut self, now: Instant) {
         (self.activity, self.first_sent) = (now, None);
+        self.schedule_trim(now);
+    }
+
+    pub(super) fn schedule_trim(&mut self, now: Instant) {
         if self.trim.is_none() {
             self.trim = Some(now + IDLE_BLOCK_TIME);
         }
