@@ -168,6 +168,30 @@ fn damaged_ip_packets_are_refused_in_both_directions() {
 }
 
 #[test]
+fn a_datagram_of_another_length_than_it_states_is_refused_rather_than_cut() {
+    let (_, mut sender, mut receiver) = pair(Version::Aes128Gcm);
+    let tunnel = Mode::Tunnel {
+        source: IpAddr::from([1; 4]),
+        destination: IpAddr::from([2; 4]),
+    };
+    let v4 = [&[0x45, 0, 0, 33, 0, 0, 0, 0, 64, 17][..], &[0; 10]].concat();
+    let v6 = [&[0x60, 0, 0, 0, 0, 13, 17, 64][..], &[0; 32]].concat();
+    for header in [v4, v6] {
+        for stated in [0, 7, 8, 12, 13, 14] {
+            let (mut packet, mut out) = ([&header, DATAGRAM].concat(), [0; 200]);
+            packet[header.len() + 5] = stated;
+            let now = Instant::now();
+            let sent = sender.encapsulate(now, Mode::Transport, PORT, &packet, &mut out);
+            assert_eq!(sent.err(), (stated != 13).then_some(SealError::NotIp));
+
+            let sent = sender.encapsulate(now, tunnel, PORT, &packet, &mut out);
+            let opened = receiver.decapsulate(&mut out[..sent.unwrap()]);
+            assert_eq!(opened.unwrap().payload, packet);
+        }
+    }
+}
+
+#[test]
 fn every_version_offset_and_cookie_hides_what_it_should() {
     let payload: Vec<u8> = (0..=255).collect();
     for version in VERSIONS {

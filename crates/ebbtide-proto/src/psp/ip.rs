@@ -14,8 +14,8 @@ const HOP_LIMIT: u8 = 64;
 /// How much of an IP packet goes inside PSP.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
-    /// Its payload; the IP header stays outside. Fragments, and IPv6 packets with headers that
-    /// routers must see, cannot go this way.
+    /// Its payload; the IP header stays outside. Fragments, IPv6 packets with headers that routers
+    /// must see, and UDP datagrams that state another length than they have, cannot go this way.
     Transport,
     /// All of it, behind a new IP header with two addresses of one family.
     Tunnel {
@@ -60,11 +60,7 @@ impl Receiver {
     /// Opens an IP packet that carries PSP, whatever its UDP port and checksum. The payload is the
     /// original IP packet, rebuilt in place and without padding; that of a dummy packet is empty.
     pub fn decapsulate<'a>(&mut self, packet: &'a mut [u8]) -> Result<Opened<'a>, Rejected> {
-        let is_udp = |ip: &Ip<'_>| {
-            (ip.protocol, ip.is_plain) == (NextHeader::UDP, true)
-                && ip.protocol.stated_len(ip.payload()) == Some(ip.payload().len())
-        };
-        let outer = Ip::read(packet).filter(is_udp).map(|ip| ip.header_len);
+        let outer = Ip::read(packet).filter(Ip::is_udp).map(|ip| ip.header_len);
         let ip_len = outer.ok_or_else(|| self.reject(Reason::Malformed, None))?;
         let opened = self.open(&mut packet[ip_len + UDP_LEN..])?;
         let Opened { header, cookie, .. } = opened;
@@ -128,6 +124,12 @@ impl<'a> Ip<'a> {
         &self.packet[self.header_len..]
     }
 
+    /// Whether the payload is one whole UDP datagram, and nothing more.
+    fn is_udp(&self) -> bool {
+        (self.protocol, self.is_plain) == (NextHeader::UDP, true)
+            && self.protocol.stated_len(self.payload()) == Some(self.payload().len())
+    }
+
     /// The outer IP header, for which `fresh` has room, and what goes inside PSP.
     fn split(
         &self,
@@ -142,7 +144,9 @@ impl<'a> Ip<'a> {
             // The receiver would take these for a tunnel or a dummy, and lose the outer header.
             let special = [NextHeader::IPV4, NextHeader::IPV6, NextHeader::NONE];
             let (header, payload) = self.packet.split_at(self.header_len);
-            let allowed = self.is_plain && !special.contains(&self.protocol);
+            // It would also cut a datagram to the length that it states, as if the rest were padding.
+            let is_exact = self.protocol != NextHeader::UDP || self.is_udp();
+            let allowed = self.is_plain && is_exact && !special.contains(&self.protocol);
             return allowed.then_some((header, self.protocol, payload));
         };
         let len = match (source, destination) {
