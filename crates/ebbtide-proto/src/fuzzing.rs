@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::crypto::hello;
-use crate::crypto::token::{RetryIds, Token, TokenKey};
+use crate::crypto::token::{RetryIds, Token};
 pub use crate::tcpls::fuzzing::{message, record, record_pieces};
 use crate::wire::ack::{Ack, AckRanges};
 use crate::wire::cursor::{Encode, Forward, Reader, Sink};
@@ -14,7 +14,7 @@ use crate::wire::header::{Invariants, LongPacket, long_first_byte};
 use crate::wire::multipath::{PathFrame, read_addresses, write_addresses};
 use crate::wire::params::Params;
 use crate::wire::protected::{self, Extension, HEADER_STREAM_IDS, Mask};
-use crate::{ConnectionId, Side, StreamId, Version};
+use crate::{ConnectionId, SharedKeys, Side, StreamId, Version};
 
 /// The application's data in one frame.
 #[derive(Debug, Clone)]
@@ -174,8 +174,9 @@ pub fn truncation(acknowledged: u64, distance: u32, place: Option<(u64, u64)>) {
 
 /// An address token opens as it was sealed, and no longer once it is changed.
 pub fn token(input: &[u8]) -> Option<()> {
-    let key = TokenKey::new(&[7; 32]);
-    assert!(key.open(input).is_none());
+    let keys = SharedKeys::new(&[7; 32]);
+    // Other keys, since a fuzzer learns real tokens from the comparisons below.
+    assert!(Token::open(&SharedKeys::new(&[8; 32]), input).is_none());
 
     let mut from: Forward = Reader(input);
     let ip = std::net::IpAddr::from(from.array::<16>()?).to_canonical();
@@ -190,12 +191,12 @@ pub fn token(input: &[u8]) -> Option<()> {
         client: SocketAddr::new(ip, from.varint()? as u16),
         issued: Duration::from_millis(from.varint()?),
     };
-    let sealed = key.seal(&token);
-    assert_eq!(key.open(&sealed).expect("we sealed it").0, token);
+    let sealed = token.seal(&keys);
+    assert_eq!(Token::open(&keys, &sealed).expect("we sealed it").0, token);
     let mut changed = sealed.clone();
     changed.resize(from.byte()?.into(), 0);
     (changed.iter_mut().zip(from.rest())).for_each(|(byte, flips)| *byte ^= flips);
-    assert_eq!(key.open(&changed).is_some(), changed == sealed);
+    assert_eq!(Token::open(&keys, &changed).is_some(), changed == sealed);
     Some(())
 }
 

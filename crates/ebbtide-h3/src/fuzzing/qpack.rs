@@ -1,5 +1,7 @@
 //! QPACK, against itself and against arbitrary bytes.
 
+#![allow(missing_debug_implementations)]
+
 use std::{collections::BTreeMap, task::Waker};
 
 use bytes::{Bytes, BytesMut};

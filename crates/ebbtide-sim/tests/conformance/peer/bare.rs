@@ -131,8 +131,10 @@ impl<'a> BarePeer<'a> {
         let parameters = self.parameters.to_bytes();
         let tls = self.tls.get_or_insert_with(|| match rig.target {
             Side::Client => {
-                let config = rig.server_tls.clone().into();
-                let server = quic::ServerConnection::new(config, version, parameters);
+                let mut config = rig.server_tls.clone();
+                // Brotli's encoder would take 32 MiB for each handshake.
+                config.cert_compressors = vec![rustls::compress::ZLIB_COMPRESSOR];
+                let server = quic::ServerConnection::new(config.into(), version, parameters);
                 server.unwrap().into()
             }
             Side::Server => {
