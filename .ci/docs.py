@@ -33,7 +33,8 @@ def links(page: Path) -> Iterator[tuple[Path, str]]:
 
 
 def faults() -> Iterator[str]:
-    pages = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md"), *ROOT.glob("crates/*/README.md")])
+    patterns = ["*.md", "docs/**/*.md", "crates/*/README.md", "fuzz/README.md"]
+    pages = sorted(page for pattern in patterns for page in ROOT.glob(pattern))
     linked = set()
     for page in pages:
         for target, anchor in links(page):
