@@ -52,6 +52,7 @@ mod stats;
 mod stream;
 pub mod tcpls;
 pub mod tls;
+mod tuning;
 mod version;
 mod wire;
 

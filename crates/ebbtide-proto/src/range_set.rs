@@ -1,67 +1,92 @@
 //! A set of integers, stored as sorted ranges that neither overlap nor touch.
 
-use std::collections::VecDeque;
-use std::ops::Range;
+use std::collections::BTreeMap;
+use std::ops::{Bound, Range};
 
+/// A peer chooses where the gaps are, so no change may cost more than a look-up in a tree.
 #[derive(Debug, Default, Clone)]
-pub(crate) struct RangeSet(VecDeque<Range<u64>>);
+pub(crate) struct RangeSet {
+    /// The highest range, which is most often the only one. `0..0` in the empty set.
+    last: Range<u64>,
+    /// The start of each other range, by its end.
+    earlier: BTreeMap<u64, u64>,
+}
 
 impl RangeSet {
     /// Adds a range, in constant time when it extends the last one.
     #[inline]
     pub(crate) fn insert(&mut self, range: Range<u64>) {
-        match self.0.back_mut() {
-            _ if range.is_empty() => {}
-            Some(last) if last.end == range.start => last.end = range.end,
-            _ => self.merge(range),
+        if range.is_empty() {
+            return;
+        }
+        match self.last.end == range.start {
+            true => self.last.end = range.end,
+            false => self.merge(range),
         }
     }
 
-    fn merge(&mut self, range: Range<u64>) {
-        let touched = self.touched_by(&range);
-        if touched.is_empty() {
-            return self.0.insert(touched.start, range);
+    fn merge(&mut self, mut range: Range<u64>) {
+        while let Some(held) = self.first_touching(&range) {
+            range = range.start.min(held.start)..range.end.max(held.end);
+            self.take(&held);
         }
-        let start = self.0[touched.start].start.min(range.start);
-        let end = self.0[touched.end - 1].end.max(range.end);
-        self.0[touched.start] = start..end;
-        self.0.drain(touched.start + 1..touched.end);
+        if range.end > self.last.end {
+            std::mem::swap(&mut range, &mut self.last);
+        }
+        if !range.is_empty() {
+            self.earlier.insert(range.end, range.start);
+        }
     }
 
     pub(crate) fn remove(&mut self, range: Range<u64>) {
-        let first = self.0.partition_point(|r| r.end <= range.start);
-        let after = self.0.partition_point(|r| r.start < range.end);
-        if range.is_empty() || first >= after {
-            return;
-        }
-        let left = self.0[first].start..range.start;
-        let right = range.end..self.0[after - 1].end;
-        self.0.drain(first..after);
-        for rest in [right, left] {
-            if !rest.is_empty() {
-                self.0.insert(first, rest);
-            }
+        while let Some(held) = self.first_beyond(range.start)
+            && held.start.max(range.start) < range.end
+        {
+            self.take(&held);
+            self.insert(held.start..range.start);
+            self.insert(range.end..held.end);
         }
     }
 
-    /// The indices of the ranges that overlap `range` or border on it.
-    fn touched_by(&self, range: &Range<u64>) -> Range<usize> {
-        let first = self.0.partition_point(|r| r.end < range.start);
-        first..self.0.partition_point(|r| r.start <= range.end)
+    /// Removes one of the set's own ranges.
+    fn take(&mut self, held: &Range<u64>) {
+        if *held == self.last {
+            let before = self.earlier.pop_last();
+            self.last = before.map_or(0..0, |(end, start)| start..end);
+        } else {
+            self.earlier.remove(&held.end);
+        }
+    }
+
+    /// The first range that holds `value` or anything higher.
+    #[inline]
+    fn first_beyond(&self, value: u64) -> Option<Range<u64>> {
+        if self.last.end <= value {
+            return None;
+        } else if self.last.start <= value || self.earlier.is_empty() {
+            return Some(self.last.clone());
+        }
+        let mut beyond = self
+            .earlier
+            .range((Bound::Excluded(value), Bound::Unbounded));
+        Some((beyond.next()).map_or(self.last.clone(), |(&end, &start)| start..end))
+    }
+
+    /// The first range that overlaps `range` or borders on it.
+    fn first_touching(&self, range: &Range<u64>) -> Option<Range<u64>> {
+        let next = self.first_beyond(range.start.saturating_sub(1));
+        next.filter(|held| held.start <= range.end)
     }
 
     /// Whether inserting `range` would merge it with another.
     pub(crate) fn touches(&self, range: &Range<u64>) -> bool {
-        !self.touched_by(range).is_empty()
+        self.first_touching(range).is_some()
     }
 
     #[inline]
     pub(crate) fn overlaps(&self, range: Range<u64>) -> bool {
-        if self.end() <= range.start {
-            return false;
-        }
-        let next = self.0.partition_point(|r| r.end <= range.start);
-        self.0[next].start < range.end
+        let next = self.first_beyond(range.start);
+        next.is_some_and(|held| held.start < range.end)
     }
 
     #[inline]
@@ -70,14 +95,15 @@ impl RangeSet {
     }
 
     /// The first part of `range` that the set lacks.
+    #[inline]
     pub(crate) fn first_missing(&self, mut range: Range<u64>) -> Option<Range<u64>> {
-        let next = self.0.partition_point(|r| r.end <= range.start);
-        for held in self.0.range(next..).take(2) {
-            if held.start <= range.start {
-                range.start = held.end;
-            } else {
-                range.end = range.end.min(held.start);
-            }
+        let mut next = self.first_beyond(range.start);
+        if let Some(held) = next.take_if(|held| held.start <= range.start) {
+            range.start = held.end;
+            next = self.first_beyond(held.end);
+        }
+        if let Some(held) = next {
+            range.end = range.end.min(held.start);
         }
         (!range.is_empty()).then_some(range)
     }
@@ -85,37 +111,46 @@ impl RangeSet {
     /// Removes the ranges that continue from `end`, and returns where that run ends.
     #[inline]
     pub(crate) fn absorb(&mut self, mut end: u64) -> u64 {
-        while let Some(first) = self.0.pop_front_if(|first| first.start <= end) {
+        while let Some(first) = self.first().filter(|first| first.start <= end) {
             end = end.max(first.end);
+            self.take(&first);
         }
         end
     }
 
+    #[inline]
     pub(crate) fn first(&self) -> Option<Range<u64>> {
-        self.0.front().cloned()
+        if self.is_empty() {
+            return None;
+        }
+        let first = self.earlier.first_key_value();
+        Some(first.map_or(self.last.clone(), |(&end, &start)| start..end))
     }
 
     pub(crate) fn pop_first(&mut self) -> Option<Range<u64>> {
-        self.0.pop_front()
+        self.first().inspect(|first| self.take(first))
     }
 
     /// One past the largest member, or 0 for the empty set.
     #[inline]
     pub(crate) fn end(&self) -> u64 {
-        self.0.back().map_or(0, |last| last.end)
+        self.last.end
     }
 
     /// The number of ranges.
+    #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.0.len()
+        self.earlier.len() + usize::from(!self.is_empty())
     }
 
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.last.end == 0
     }
 
     pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = Range<u64>> + Clone + '_ {
-        self.0.iter().cloned()
+        let earlier = self.earlier.iter().map(|(&end, &start)| start..end);
+        earlier.chain((!self.is_empty()).then(|| self.last.clone()))
     }
 }
 
@@ -140,6 +175,17 @@ mod tests {
                         .flatten()
                         .eq(missing)
                 );
+
+                let mut around = range.start.saturating_sub(1)..range.end + 1;
+                assert_eq!(set.touches(&range), around.any(|i| held(&i)));
+                assert_eq!(
+                    (set.len(), set.first()),
+                    (set.iter().count(), set.iter().next())
+                );
+                assert_eq!(set.end(), (0..80).rfind(held).map_or(0, |last| last + 1));
+                let (mut rest, run_end) = (set.clone(), (start..80).find(|i| !held(i)).unwrap());
+                assert_eq!(rest.absorb(start), run_end);
+                assert!(rest.iter().flatten().eq((run_end..80).filter(held)));
 
                 let insert = rng.u8(0..3) > 0;
                 bits[range.start as usize..range.end as usize].fill(insert);

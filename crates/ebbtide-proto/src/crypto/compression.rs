@@ -9,7 +9,8 @@ use rustls::compress::{
     DecompressionFailed,
 };
 
-use crate::limits::{BROTLI_WINDOW_BITS, MIN_COMPRESSED_CHAIN, TLS_MESSAGE_BYTES};
+use crate::limits::{BROTLI_WINDOW_BITS, TLS_MESSAGE_BYTES};
+use crate::tuning::MIN_COMPRESSED_CHAIN;
 
 /// The algorithm and two lengths (RFC 8879 §4).
 const COMPRESSED_FIELDS: usize = 2 + 3 + 3;

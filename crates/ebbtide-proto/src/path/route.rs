@@ -161,3 +161,23 @@ impl Route {
             .is_some()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_answer_to_one_of_the_latest_challenges_counts() {
+        let (now, address) = (Instant::now(), SocketAddr::from(([192, 0, 2, 1], 443)));
+        let addresses = Addresses {
+            local: address,
+            remote: address,
+        };
+        let mut route = Route::new(addresses, RemoteId::default(), false);
+        route.validate(now, Duration::from_millis(1), Duration::from_secs(60));
+        (0..20).for_each(|n| route.on_challenge_sent(now, [n; 8], true));
+        let oldest = 20 - PATH_CHALLENGES as u8;
+        assert_eq!(route.on_response([oldest - 1; 8]), None);
+        assert_eq!(route.on_response([oldest; 8]), Some(now));
+    }
+}

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::Path;
 use super::ecn::EcnState;
-use crate::limits::{BASE_MTU, MIN_SHORT_DATAGRAM};
+use crate::limits::BASE_MTU;
+use crate::tuning::MIN_SHORT_DATAGRAM;
 use crate::wire::frame::{Chunk, Frame};
 use crate::wire::multipath::PathFrame;
 use crate::{PathHealth, PathStats, PathStatus, VarInt};

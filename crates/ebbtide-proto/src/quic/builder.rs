@@ -4,9 +4,9 @@
 //! that data starts the payload, and all other frames from the back; finishing closes the gap.
 
 use crate::crypto::keys::Layout;
-use crate::limits::LARGE_FRAME;
 use crate::recovery::sent::{SentFrame, SentPackets};
 use crate::stream::{DataSink, Offer};
+use crate::tuning::LARGE_FRAME;
 use crate::wire::cursor::{Encode, Sink, Writer};
 use crate::wire::frame::{Chunk, StreamHead};
 use crate::wire::header::{Invariants, PacketKind, TAG_LEN, long_first_byte};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::BytesMut;
 
-use crate::limits::{MIN_KEPT_RUN, RECEIVE_BUFFER};
 use crate::stream::{Block, Pool};
+use crate::tuning::{MIN_KEPT_RUN, RECEIVE_BUFFER};
 use crate::{Addresses, Ecn};
 
 /// Received datagrams that share addresses and an ECN mark, laid end to end as GRO delivers them.

@@ -88,3 +88,19 @@ impl Reordering {
         self.round.take_if(|round| round.missing == 0).is_some()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_late_acknowledgement_turns_loss_detection_off() {
+        let (now, rtt) = (Instant::now(), Rtt::new(Duration::from_millis(100)));
+        let mut learnt = Reordering::default();
+        for (overtaken_by, threshold) in [(4000, 5001), (1 << 40, MAX_PACKET_THRESHOLD)] {
+            learnt.on_false_loss(now, overtaken_by, Duration::from_secs(3600), &rtt);
+            assert_eq!(learnt.packet_threshold, threshold);
+            assert_eq!(learnt.time_threshold(&rtt), 2 * rtt.smoothed);
+        }
+    }
+}

@@ -618,3 +618,20 @@ impl SentPackets {
         self.first_frame = self.first_frame.wrapping_add(frames as u32);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn acknowledgements_that_are_never_acknowledged_are_forgotten() {
+        let (mut sent, now) = (SentPackets::default(), Instant::now());
+        for _ in 0..5000 {
+            sent.record(now, 40, Traits::default());
+        }
+        assert_eq!(
+            (sent.packets.len(), sent.next_number()),
+            (SENT_ACK_ONLY_PACKETS, 5000)
+        );
+    }
+}

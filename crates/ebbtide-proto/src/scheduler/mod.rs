@@ -3,6 +3,7 @@
 //! A scheduler decides once for each burst, from a few numbers about each path. It knows nothing
 //! of packets, so any carrier can use it.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -10,6 +11,8 @@ use std::time::Duration;
 use thiserror::Error;
 
 use self::policies::{Backup, LowestRtt, Redundant, RoundRobin};
+use crate::limits::PENDING_COPIES;
+use crate::wire::frame::Chunk;
 use crate::{PathHealth, PathId, PathStatus};
 
 mod policies;
@@ -176,3 +179,9 @@ impl FromStr for Policy {
 #[error("the schedulers are {}", Vec::from_iter(Policy::ALL.iter().map(|it| it.name())).join(", "))]
 #[non_exhaustive]
 pub struct UnknownPolicy;
+
+/// A path that cannot keep up loses the oldest copies, which are the least likely to help.
+pub(crate) fn add_copies(pending: &mut VecDeque<Chunk>, chunks: impl Iterator<Item = Chunk>) {
+    pending.extend(chunks);
+    pending.drain(..pending.len().saturating_sub(PENDING_COPIES));
+}

@@ -70,3 +70,26 @@ fn every_policy_keeps_off_backups_and_unproven_paths() {
         assert_eq!(policy.to_string().parse(), Ok(policy));
     }
 }
+
+#[test]
+fn a_path_that_falls_behind_keeps_only_the_newest_copies() {
+    let (id, len, fin) = (crate::StreamId(4), 1, false);
+    let mut pending = VecDeque::new();
+    for offsets in [0..1000, 1000..3000] {
+        add_copies(
+            &mut pending,
+            offsets.map(|offset| Chunk {
+                id,
+                offset,
+                len,
+                fin,
+            }),
+        );
+    }
+    assert!(
+        pending
+            .iter()
+            .map(|chunk| chunk.offset)
+            .eq(3000 - 1024..3000)
+    );
+}

@@ -10,8 +10,9 @@ use bytes::{Bytes, BytesMut};
 use super::recv::Recv;
 use super::send::Send;
 use super::spares::Spares;
-use crate::limits::{BLOCK_SIZES, POOLED_BLOCKS, RECEIVE_BUFFER};
+use crate::limits::POOLED_BLOCKS;
 use crate::lock;
+use crate::tuning::{BLOCK_SIZES, RECEIVE_BUFFER};
 
 #[derive(Debug)]
 pub(crate) struct Pool {
@@ -210,5 +211,13 @@ mod tests {
         assert_eq!((first.reserve(70), second.reserve(70)), (70, 30));
         drop(first);
         assert_eq!(second.reserve(1000), 70);
+    }
+
+    #[test]
+    fn a_burst_leaves_only_a_few_free_blocks_behind() {
+        let pool = Pool::new(0);
+        let blocks = Vec::from_iter((0..200).map(|_| pool.take(BLOCK_SIZES[0])));
+        blocks.into_iter().for_each(|block| pool.give(block));
+        assert_eq!(lock(&pool.free)[0].len(), POOLED_BLOCKS);
     }
 }

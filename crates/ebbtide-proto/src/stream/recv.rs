@@ -9,7 +9,8 @@ use super::recv_buffer::{RecvBuffer, Supply};
 use super::window::Window;
 use super::{Control, Half, StreamId, StreamMap, Streams};
 use crate::error::{Code, TransportError};
-use crate::limits::{LARGE_FRAME, STREAM_GAPS, WINDOW_PER_GAP};
+use crate::limits::{STREAM_GAPS, WINDOW_GROWTH_PER_BYTE, WINDOW_PER_GAP};
+use crate::tuning::LARGE_FRAME;
 use crate::wire::frame::Chunk;
 use crate::wire::protected::Truncated;
 use crate::{Event, TransportConfig, VarInt};
@@ -21,6 +22,8 @@ pub(super) struct Receiver {
     pub(super) received: u64,
     /// The sum of every stream's `credited`.
     pub(super) credited: u64,
+    /// The data that has really come. Gaps and resets raise the two above at no cost to the peer.
+    arrived: u64,
     pub(super) memory: Memory,
     pub(super) copied: u64,
     /// Where a large packet lands if its stream has no room ready, as when the packet opens the
@@ -102,6 +105,7 @@ impl Receiver {
             window: Window::new(config.connection_window),
             received: 0,
             credited: 0,
+            arrived: 0,
             memory: Memory::new(pool),
             copied: 0,
             spare: None,
@@ -130,9 +134,12 @@ impl Receiver {
         }
     }
 
-    /// Grows the connection's window towards `wanted`, as far as the endpoint's budget allows.
+    /// Grows the connection's window towards `wanted`, as far as the peer has earned that and the
+    /// endpoint's budget allows.
     pub(super) fn grow(&mut self, wanted: u64, config: &TransportConfig) {
+        let earned = self.arrived.saturating_mul(WINDOW_GROWTH_PER_BYTE);
         let more = wanted
+            .min(earned.saturating_add(config.connection_window))
             .min(config.max_receive_window)
             .saturating_sub(self.window.size);
         if more > 0 {
@@ -336,6 +343,7 @@ impl Streams {
         if supply.frame_len >= LARGE_FRAME {
             supply.renew_spare(&mut receiver.spare);
         }
+        receiver.arrived += u64::from(chunk.len);
         stream.busy = true;
         if stream.claim_wake() {
             self.events.push_back(Event::Readable(chunk.id));

@@ -10,8 +10,9 @@ use std::ops::Range;
 use bytes::{Buf, Bytes, BytesMut};
 
 use super::pool::{Block, Memory};
-use crate::limits::{BLOCK_SIZES, MIN_KEPT_RUN, SPARE_BLOCK_BYTES};
+use crate::limits::SPARE_BLOCK_BYTES;
 use crate::range_set::RangeSet;
+use crate::tuning::{BLOCK_SIZES, MIN_KEPT_RUN};
 
 /// Room for the frame fields, and an ACK, that share a packet with the data.
 const FOOTER_ROOM: usize = 64;

@@ -12,9 +12,9 @@ use super::ledger::Item;
 use super::pipe::Pipe;
 use super::trace;
 use crate::crypto::channel::{RECORD_HEADER, RECORD_OVERHEAD};
-use crate::limits::LANDED_RECORD;
 use crate::qlog::Qlog;
 use crate::stream::{DataSink, Offer, SendBuffer};
+use crate::tuning::LANDED_RECORD;
 use crate::wire::cursor::Encode;
 use crate::wire::frame::{Chunk, StreamHead};
 

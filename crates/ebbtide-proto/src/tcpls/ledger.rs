@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::frame::Frame;
-use crate::limits::{RECORD_ACK_DELAY, SENT_FRAMES, UPKEEP_FRAMES};
+use crate::limits::{SENT_FRAMES, UPKEEP_FRAMES};
 use crate::stream::Control;
+use crate::tuning::RECORD_ACK_DELAY;
 use crate::wire::frame::Chunk;
 
 /// A frame that the peer will acknowledge.

@@ -22,7 +22,7 @@ fn every_bare_server() -> impl Iterator<Item = Rig> {
 }
 
 /// Queues a packet, to arrive at the same instant as others. Returns its number.
-fn queue(rig: &mut Rig, kind: Kind, frames: &[Frame]) -> u64 {
+pub(crate) fn queue(rig: &mut Rig, kind: Kind, frames: &[Frame]) -> u64 {
     let packet = rig.packet(kind, frames);
     rig.inject(rig.seal(&packet));
     packet.number

@@ -2,6 +2,7 @@
 //!
 //! `peer` forges and decodes packets with no code of the product's. The other modules are tests.
 
+mod floods;
 mod peer;
 
 mod caps;

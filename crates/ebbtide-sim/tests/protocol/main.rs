@@ -7,6 +7,7 @@ mod delivery;
 mod failover;
 mod handshake;
 mod lifecycle;
+mod limits;
 mod load;
 mod migration;
 mod multipath;

@@ -279,3 +279,18 @@ fn a_server_names_the_psp_socket_that_suits_a_client_best() {
         assert_eq!(usize::from(port), 1000 + count);
     }
 }
+
+#[test]
+fn a_blocked_port_is_given_up_after_three_probes_or_ten_seconds() {
+    // With the longer guess at a round trip, one probe outlasts the wait.
+    for (guess, seconds) in [(SECOND / 10, 3..4), (5 * SECOND, 10..11)] {
+        let (mut net, psp) = (Net::plain(), Some(Config::default()));
+        net.sim
+            .transport(|config| config.psp(psp).initial_rtt(guess));
+        net.sim.up.tap(|datagram| !is_psp(datagram));
+        let (start, pair) = (net.sim.now, net.sim.connect());
+        net.sim.run_until(|sim| statuses(sim, pair)[0] == BLOCKED);
+        let waited = net.sim.now - start;
+        assert!(seconds.contains(&waited.as_secs()), "{waited:?}");
+    }
+}

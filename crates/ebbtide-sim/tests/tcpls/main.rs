@@ -4,6 +4,7 @@ mod delivery;
 mod failover;
 mod handshake;
 mod joins;
+mod limits;
 mod net;
 mod options;
 mod paths;

@@ -9,7 +9,11 @@ use crate::net::{Fault, Net, Setup, ms};
 use crate::traffic::noise;
 
 /// Has the server send an option, and the client's kernel give `outcome` if it is asked.
-fn send(net: &mut Net, option: &TcpOption, outcome: Result<(), &str>) -> Result<(), OptionError> {
+pub(crate) fn send(
+    net: &mut Net,
+    option: &TcpOption,
+    outcome: Result<(), &str>,
+) -> Result<(), OptionError> {
     let (now, mut answer) = (net.now, None);
     let id = net.server().send_option(now, option)?;
     net.until("the answer", |net| {

@@ -13,7 +13,7 @@ use crate::traffic::noise;
 
 const FIRST: SocketId = SocketId::FIRST;
 
-fn lenient() -> Setup {
+pub(crate) fn lenient() -> Setup {
     let plain = settings(|config| config.allow_plain_tls(&[b"plain"]));
     Setup::new().transport(|config| {
         config
@@ -23,7 +23,7 @@ fn lenient() -> Setup {
     })
 }
 
-fn dial(now: Instant, setup: &Setup) -> Session {
+pub(crate) fn dial(now: Instant, setup: &Setup) -> Session {
     let mut client = Session::connect(
         now,
         &setup.endpoint(now),

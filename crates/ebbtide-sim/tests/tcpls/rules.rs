@@ -7,7 +7,7 @@ use ebbtide_proto::{ConnectionError, CryptoBackend, TransportErrorCode as Code};
 use crate::net::Setup;
 use crate::stock::{Rig, frame};
 
-fn message(sequence: u16, body: &[u8]) -> Vec<u8> {
+pub(crate) fn message(sequence: u16, body: &[u8]) -> Vec<u8> {
     [body, &frame(&[0x25, sequence, body.len() as u16])].concat()
 }
 

@@ -78,7 +78,7 @@ impl Stock {
         Self::new(tls.unwrap().into())
     }
 
-    fn new(mut tls: rustls::Connection) -> Self {
+    pub(crate) fn new(mut tls: rustls::Connection) -> Self {
         tls.set_buffer_limit(None);
         Self {
             tls,

@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use super::Connection;
 use crate::error::{Code, TransportError};
-use crate::limits::MIN_SHORT_DATAGRAM;
 use crate::psp::{Counters, Status, Unavailable, Version};
 use crate::quic::builder::Builder;
 use crate::quic::psp::Psp;
 use crate::quic::run::MIN_PACKET;
 use crate::recovery::sent::SentFrame;
+use crate::tuning::MIN_SHORT_DATAGRAM;
 use crate::wire::frame::Frame;
 use crate::wire::header::Space;
 use crate::wire::params::Params;

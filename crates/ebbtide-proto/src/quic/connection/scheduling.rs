@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::Connection;
 use super::fill::push_ack_of;
-use crate::limits::{BASE_MTU, PENDING_COPIES};
+use crate::limits::BASE_MTU;
 use crate::path::Path;
 use crate::quic::builder::{Builder, StreamSink};
 use crate::recovery::sent::SentFrame;
@@ -332,12 +332,10 @@ impl Connection {
     }
 }
 
-/// A path that cannot keep up loses the oldest copies, which are the least likely to help.
 fn queue_copies(path: &mut Path, frames: &[SentFrame]) {
-    let copies = &mut path.standing.copies;
-    copies.extend(frames.iter().filter_map(|frame| match frame {
+    let chunks = frames.iter().filter_map(|frame| match frame {
         SentFrame::Stream(chunk) => Some(*chunk),
         _ => None,
-    }));
-    copies.drain(..copies.len().saturating_sub(PENDING_COPIES));
+    });
+    crate::scheduler::add_copies(&mut path.standing.copies, chunks);
 }

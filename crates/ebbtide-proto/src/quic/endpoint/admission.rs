@@ -296,3 +296,39 @@ fn is_authentic(header: &LongHeader, datagram: &[u8]) -> bool {
 fn cost(datagram: &[u8]) -> usize {
     datagram.len().max(BASE_MTU.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_counts_once_while_it_is_among_the_latest_spent() {
+        let (now, client) = (Instant::now(), SocketAddr::from(([192, 0, 2, 1], 443)));
+        let mut endpoint = Endpoint::new(Default::default(), None, now, std::time::UNIX_EPOCH);
+        let (kind, version, id) = (PacketKind::Initial, Version::V1, ConnectionId::default());
+        let header = LongHeader {
+            kind,
+            version,
+            destination: id,
+            source: id,
+            pn_offset: 0,
+            len: 0,
+        };
+        let token = Token {
+            version,
+            client,
+            issued: Default::default(),
+            retry: None,
+        };
+        let tokens =
+            Vec::from_iter((0..=SPENT_TOKENS).map(|_| token.seal(&endpoint.config.token_keys)));
+        let mut counts = |token: &Vec<u8>| {
+            matches!(
+                endpoint.check_token(now, token, &header, client),
+                Ok(Proof::Address)
+            )
+        };
+        assert!(tokens.iter().all(&mut counts));
+        assert!(!counts(&tokens[1]) && counts(&tokens[0]));
+    }
+}

@@ -1,15 +1,17 @@
 //! Acknowledgements, and what happens when a TCP connection is lost.
 
+use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
 use super::Session;
 use crate::error::{Code, TransportError};
-use crate::limits::{DEPARTED_CONNECTIONS, JOIN_REFUSALS, REDIAL_DELAY, REDIAL_DELAYS};
+use crate::limits::{DEPARTED_CONNECTIONS, JOIN_REFUSALS};
 use crate::tcpls::ledger::Item;
 use crate::tcpls::message::Message;
 use crate::tcpls::pipe::{Link, Path, Pipe, Stage};
 use crate::tcpls::{Action, Notice, SocketId, trace};
+use crate::tuning::{REDIAL_DELAY, REDIAL_DELAYS};
 use crate::wire::frame::Chunk;
 use crate::{Addresses, ConnectionError, Event, PathClosure, PathStatus};
 
@@ -17,6 +19,16 @@ use crate::{Addresses, ConnectionError, Event, PathClosure, PathStatus};
 pub(super) struct Departed {
     connection: u64,
     chunks: Vec<(u64, Chunk)>,
+}
+
+impl Departed {
+    /// Forgetting the oldest costs only some data that is sent twice.
+    fn remember(self, among: &mut VecDeque<Self>) {
+        if among.len() == DEPARTED_CONNECTIONS {
+            among.pop_front();
+        }
+        among.push_back(self);
+    }
 }
 
 pub(super) fn tcp_failure(kind: io::ErrorKind, text: &'static str) -> ConnectionError {
@@ -250,10 +262,7 @@ impl Session {
             records,
         });
         if !chunks.is_empty() {
-            if self.departed.len() == DEPARTED_CONNECTIONS {
-                self.departed.pop_front();
-            }
-            self.departed.push_back(Departed { connection, chunks });
+            Departed { connection, chunks }.remember(&mut self.departed);
         }
         if let Some(qlog) = &mut self.qlog {
             trace::connection(qlog, now, "connection_lost", path, connection);
@@ -316,5 +325,20 @@ fn is_refusal(error: &ConnectionError) -> bool {
             failure.io_error().kind() == io::ErrorKind::ConnectionRefused
         }
         _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_latest_lost_connections_are_remembered() {
+        let mut departed = VecDeque::new();
+        for connection in 0..10 {
+            let chunks = Vec::new();
+            Departed { connection, chunks }.remember(&mut departed);
+        }
+        assert!(departed.iter().map(|lost| lost.connection).eq(6..10));
     }
 }

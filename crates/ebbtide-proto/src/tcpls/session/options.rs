@@ -7,8 +7,8 @@ use super::Session;
 use crate::crypto::channel::sha256;
 use crate::error::{Code, TransportError};
 use crate::limits::{
-    CLOCK_TOLERANCE, CLOSE_REASON_BYTES, CONTROLLER_NAME_BYTES, MESSAGE_BACKLOG, MESSAGE_BYTES,
-    PROGRAM_BYTES, QUEUED_NOTICES,
+    CLOSE_REASON_BYTES, CONTROLLER_NAME_BYTES, MESSAGE_BACKLOG, MESSAGE_BYTES, PROGRAM_BYTES,
+    QUEUED_NOTICES,
 };
 use crate::tcpls::config::bounded_user_timeout;
 use crate::tcpls::frame::Report;
@@ -17,6 +17,7 @@ use crate::tcpls::pipe::{Echo, Link, Path};
 use crate::tcpls::{
     Action, Middlebox, Notice, OptionError, OptionId, PathDetails, SocketId, TcpInfo, TcpOption,
 };
+use crate::tuning::CLOCK_TOLERANCE;
 use crate::{Addresses, Event, PathError, PathId};
 
 #[derive(Debug, Default)]

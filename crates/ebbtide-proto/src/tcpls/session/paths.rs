@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use super::Session;
 use crate::error::Code;
-use crate::limits::{ANNOUNCED_ADDRESSES, CLOSED_PATHS, OVERLAP_ROUND_TRIPS, OVERLAP_TIME};
+use crate::limits::{ANNOUNCED_ADDRESSES, CLOSED_PATHS};
 use crate::quic::connection::announce::is_plausible;
 use crate::tcpls::message::Message;
 use crate::tcpls::pipe::{Link, Path};
+use crate::tuning::{OVERLAP_ROUND_TRIPS, OVERLAP_TIME};
 use crate::{
     Addresses, ConnectionError, Event, MigrateError, PathClosure, PathError, PathId, PathStats,
     PathStatus, Side, StreamId,

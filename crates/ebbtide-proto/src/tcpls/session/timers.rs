@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::failover::tcp_failure;
 use super::{Role, Session};
-use crate::limits::{IDLE_BLOCK_TIME, JOIN_TIMEOUT, MIN_REJOIN_TIME, ORPHAN_TIME, USER_TIMEOUTS};
+use crate::limits::{IDLE_BLOCK_TIME, JOIN_TIMEOUT, ORPHAN_TIME, USER_TIMEOUTS};
 use crate::tcpls::pipe::{Link, Path, Pipe, Stage};
+use crate::tuning::MIN_REJOIN_TIME;
 use crate::{ConnectionError, Timeout};
 
 #[derive(Debug)]

@@ -4,9 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Session;
 use crate::Event;
-use crate::limits::{
-    ACK_REQUEST_BYTES, MEASURE_INTERVAL, MESSAGE_BYTES, MIN_KERNEL_BACKLOG, PENDING_COPIES,
-};
+use crate::limits::MESSAGE_BYTES;
 use crate::scheduler::{Burst, PathView};
 use crate::stream::Control;
 use crate::tcpls::batch::Batch;
@@ -14,6 +12,7 @@ use crate::tcpls::frame::{Frame, Report};
 use crate::tcpls::ledger::Item;
 use crate::tcpls::pipe::{Echo, Link, Path, Stage};
 use crate::tcpls::{Action, MAX_RECORD, SocketId, Transmit};
+use crate::tuning::{ACK_REQUEST_BYTES, MEASURE_INTERVAL, MIN_KERNEL_BACKLOG};
 use crate::wire::cursor::Encode;
 use crate::wire::frame::{Chunk, Frame as Quic};
 
@@ -305,9 +304,7 @@ impl Session {
                     && path.joint_status() == status
                     && let Some(pipe) = path.pipe_mut()
                 {
-                    pipe.copies.extend(&chunks);
-                    pipe.copies
-                        .drain(..pipe.copies.len().saturating_sub(PENDING_COPIES));
+                    crate::scheduler::add_copies(&mut pipe.copies, chunks.iter().copied());
                 }
             }
         }
