@@ -5,6 +5,7 @@ use std::{
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll},
+    time::Duration,
 };
 
 use ebbtide::Endpoint;
@@ -13,6 +14,9 @@ use tokio::{net::lookup_host, sync::OnceCell, task::JoinSet, time::timeout};
 
 use super::{ClientConnection, Content, Outgoing};
 use crate::{Body, BoxError, Config, Error, ErrorKind, limits, lock};
+
+/// The head start of each address over the next, as RFC 8305 section 5 recommends.
+const CONNECT_STAGGER: Duration = Duration::from_millis(250);
 
 /// Sends requests to any `https` origin, keeping one connection to each. Clones share them.
 ///
@@ -142,8 +146,7 @@ impl Client {
         let addresses = lookup_host((host, port)).await.map_err(|error| {
             Error::with_source(ErrorKind::Connect, "cannot resolve the host", error)
         })?;
-        let mut addresses = interleave_families(addresses.collect());
-        addresses.truncate(limits::CONNECT_ADDRESSES);
+        let addresses = interleave_families(addresses.collect());
         // 0-RTT returns before the address has answered, so it would win every race.
         let early = addresses.len() == 1;
 
@@ -159,7 +162,7 @@ impl Client {
                     early,
                 ));
             }
-            match timeout(limits::CONNECT_STAGGER, attempts.join_next()).await {
+            match timeout(CONNECT_STAGGER, attempts.join_next()).await {
                 Ok(Some(Ok(Ok(connection)))) => return Ok(connection),
                 // An answer, such as a bad certificate, says more than another address's silence.
                 Ok(Some(Ok(Err(error)))) if weight(&error) >= weight(&failure) => failure = error,
@@ -223,7 +226,7 @@ fn weight(error: &Error) -> u8 {
     }
 }
 
-/// Alternates IPv4 and IPv6, starting with the resolver's first choice.
+/// Alternates IPv4 and IPv6, starting with the resolver's first choice, and keeps the first few.
 fn interleave_families(addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
     let mut ranks = [0, 0];
     let mut ranked: Vec<_> = (addresses.into_iter())
@@ -234,6 +237,7 @@ fn interleave_families(addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
         })
         .collect();
     ranked.sort_by_key(|&(rank, _)| rank);
+    ranked.truncate(limits::CONNECT_ADDRESSES);
     ranked.into_iter().map(|(_, address)| address).collect()
 }
 
@@ -252,5 +256,12 @@ mod tests {
             interleave_families(parse("[::1]:1 [::1]:2 [::1]:3 127.0.0.1:4")),
             parse("[::1]:1 127.0.0.1:4 [::1]:2 [::1]:3")
         );
+    }
+
+    #[test]
+    fn few_of_a_names_many_addresses_are_tried_but_both_families_are() {
+        let many = (1..100).map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+        let tried = interleave_families(many.chain("[::1]:1".parse()).collect());
+        assert!(tried.len() == 8 && tried[1].is_ipv6());
     }
 }

@@ -26,6 +26,9 @@ use crate::{
     stream::Exchange,
 };
 
+/// Datagrams handed out at a time: more than the transport reads in a turn at Ethernet's size.
+const DATAGRAM_BATCH: usize = limits::TUNNEL_DATAGRAMS / 2;
+
 const CLOSED_CRITICAL_STREAM: Violation = Violation::new(
     Code::CLOSED_CRITICAL_STREAM,
     "control or QPACK stream closed",
@@ -148,7 +151,7 @@ async fn read_stream(
 
     let mut control = ControlReader::default();
     loop {
-        let chunk = match stream.read_chunk(limits::HEAD_READ).await {
+        let chunk = match stream.read_chunk(crate::stream::HEAD_READ).await {
             Ok(Some(chunk)) => chunk,
             Err(ReadError::ConnectionLost(_)) => return Ok(()),
             Ok(None) | Err(_) => return Err(CLOSED_CRITICAL_STREAM),
@@ -189,11 +192,8 @@ async fn refuse_server_streams(shared: &Shared) {
 async fn receive_datagrams(shared: &Shared) {
     let budget = Arc::new(Semaphore::new(limits::CONNECTION_DATAGRAM_BYTES));
     let (quic, mut batch) = (&shared.quic, Vec::new());
-    while let Ok(()) = quic
-        .read_datagrams(&mut batch, limits::DATAGRAM_BATCH)
-        .await
-    {
-        let is_full = batch.len() == limits::DATAGRAM_BATCH;
+    while let Ok(()) = quic.read_datagrams(&mut batch, DATAGRAM_BATCH).await {
+        let is_full = batch.len() == DATAGRAM_BATCH;
         let mut last: Option<Arc<Exchange>> = None;
         for datagram in batch.drain(..) {
             let Some((id, payload)) = split_datagram(datagram) else {

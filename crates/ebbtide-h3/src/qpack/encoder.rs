@@ -21,6 +21,9 @@ use crate::{
     limits,
 };
 
+/// Fields remembered to notice a repeat: several messages' worth of those that never do.
+const QPACK_HISTORY: usize = 64;
+
 /// The encoder stream.
 pub(crate) trait InstructionSink {
     fn buffer(&mut self) -> &mut BytesMut;
@@ -39,7 +42,7 @@ pub(crate) struct Encoder {
     /// Streams whose sections the peer would never acknowledge, newest last.
     cancelled: VecDeque<u64>,
     /// Fingerprints of fields sent lately as literals.
-    history: [u32; limits::QPACK_HISTORY],
+    history: [u32; QPACK_HISTORY],
     /// The forms chosen for the current section; kept for its allocation.
     plan: Vec<Form>,
     input: InstructionBuffer,

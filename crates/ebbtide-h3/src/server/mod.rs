@@ -3,7 +3,7 @@
 mod request;
 mod response;
 
-use std::{fmt, net::SocketAddr, sync::Arc};
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use ebbtide::{ConnectionError, Endpoint, Incoming, Version, rustls::pki_types::CertificateDer};
 use http::{Request, Response};
@@ -14,6 +14,9 @@ use crate::{
     Body, BoxError, Code, Config, Error, ErrorKind, Stats, connection::Shared, frame, limits,
     stream,
 };
+
+/// Added to two round trips between the two GOAWAY frames, for the client to act on the first.
+const GOAWAY_SLACK: Duration = Duration::from_millis(25);
 
 /// Serves a `tower::Service` over HTTP/3. Clones share one shutdown signal.
 ///
@@ -110,7 +113,7 @@ impl Server {
         let grace_over = async {
             self.shutting_down().await;
             shared.send_goaway(frame::MAX_VARINT - 3);
-            sleep((2 * shared.quic.rtt() + limits::GOAWAY_SLACK).min(limits::GOAWAY_WAIT)).await;
+            sleep(goaway_grace(shared.quic.rtt())).await;
         };
         let mut admission = Admission::new(&shared);
         let accept = async {
@@ -254,3 +257,19 @@ impl fmt::Debug for Peer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct EarlyData;
+
+/// The time between the two GOAWAY frames.
+fn goaway_grace(rtt: Duration) -> Duration {
+    (2 * rtt + GOAWAY_SLACK).min(limits::GOAWAY_WAIT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_that_fakes_a_long_round_trip_cannot_put_off_a_shutdown() {
+        let grace = |millis| goaway_grace(Duration::from_millis(millis)).as_millis();
+        assert_eq!([grace(600), grace(30_000)], [1225, 2000]);
+    }
+}

@@ -21,6 +21,9 @@ pub(crate) use self::{
 };
 use crate::{Code, Error, ErrorKind, Priority, connection::Shared, error::Violation, limits, lock};
 
+/// Read at a time before a message's content, so that the rest stays under flow control.
+pub(crate) const HEAD_READ: usize = 16 * 1024;
+
 /// A received datagram, and its share of the connection's budget.
 pub(crate) type Datagram = (Bytes, OwnedSemaphorePermit);
 

@@ -16,7 +16,6 @@ use crate::{
     Code, Error, ErrorKind,
     error::Violation,
     frame::{self, Deframer, Header},
-    limits,
     message::incoming,
     qpack::{Decoded, Field, Section},
 };
@@ -174,7 +173,7 @@ impl Reader {
 
     fn poll_chunk(&self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
         let max = match self.phase {
-            Phase::Head => limits::HEAD_READ,
+            Phase::Head => super::HEAD_READ,
             _ => usize::MAX,
         };
         // An endless run of skipped frames must not hold the thread.

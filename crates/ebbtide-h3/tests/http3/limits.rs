@@ -1,7 +1,9 @@
 use std::{sync::Arc, time::Duration};
 
+use axum::{Router, routing::get};
 use ebbtide::TransportConfig;
 use ebbtide_h3::{Body, Code, Config, ErrorKind};
+use tokio::time::{Instant, timeout};
 
 use crate::{
     raw::{self, Raw},
@@ -144,4 +146,83 @@ fn a_peer_that_never_reads_its_feedback_is_cut_off() {
         }
         assert_eq!(peer.close_code().await, Code::EXCESSIVE_LOAD);
     });
+}
+
+#[test]
+fn a_peer_cannot_enlarge_our_table() {
+    run(async {
+        let mut peer = Raw::client(&Net::serving(hello())).await;
+        // A capacity of 4097.
+        peer.uni(&[2, 0x3f, 0xe2, 0x1f]).await;
+        assert_eq!(peer.close_code().await, Code::QPACK_ENCODER_STREAM_ERROR);
+    });
+}
+
+#[test]
+fn the_encoder_uses_only_part_of_a_vast_table() {
+    run(async {
+        let net = Net::new();
+        let app = Router::new().route("/", get(async || [("x-tag", "always the same")]));
+        net.serve(config(|c| c.qpack_table_capacity(1 << 20)), app);
+        let mut peer = Raw::silent(net.connect_quic().await);
+        let settings = [vec![1], raw::varint(1 << 20), vec![7, 10]].concat();
+        peer.uni(&[vec![0], raw::frame(raw::SETTINGS, &settings)].concat())
+            .await;
+        for _ in 0..5 {
+            let mut stream = peer.request(&raw::head("GET", "/", &[])).await;
+            stream.recv.read_to_end(1000).await.unwrap();
+        }
+        let mut instruction = [0; 3];
+        loop {
+            if let (2, encoder) = peer.accept_uni().await {
+                break encoder.read_exact(&mut instruction).await.unwrap();
+            }
+        }
+        // A capacity of 16,384.
+        assert_eq!(instruction, [0x3f, 0xe1, 0x7f]);
+    });
+}
+
+#[test]
+fn only_a_hundred_requests_may_wait_for_table_entries() {
+    run(async {
+        let peer = Raw::client(&Net::serving(hello())).await;
+        let (blocked, mut held) = (raw::frame(raw::HEADERS, &[2, 0, 0x80]), Vec::new());
+        for _ in 0..100 {
+            held.push(peer.open(&blocked).await);
+        }
+        assert_eq!(
+            peer.request(&raw::head("GET", "/", &[]))
+                .await
+                .status()
+                .await,
+            200
+        );
+        held.push(peer.open(&blocked).await);
+        assert_eq!(peer.close_code().await, Code::QPACK_DECOMPRESSION_FAILED);
+    });
+}
+
+#[tokio::test]
+async fn a_client_that_never_reads_its_response_cannot_put_off_a_shutdown_for_ever() {
+    let (mut server, mut client) = quic_configs();
+    let patient = Arc::new(TransportConfig::default().max_idle_timeout(None).clone());
+    server.transport_config(patient.clone());
+    client.transport_config(patient);
+    let net = Net::with((server, client));
+    // A little more than the stream's window.
+    let app = Router::new().route("/", get(async || noise(0, 600_000)));
+    let (server, serving) = net.serve(Config::default(), app);
+    let peer = Raw::client(&net).await;
+    let mut unread = peer.request(&raw::head("GET", "/", &[])).await;
+    assert_eq!(unread.status().await, 200);
+
+    tokio::time::pause();
+    let start = Instant::now();
+    server.shutdown();
+    timeout(Duration::from_secs(3600), serving)
+        .await
+        .unwrap()
+        .unwrap();
+    assert!(start.elapsed() >= Duration::from_secs(600));
 }

@@ -460,3 +460,12 @@ fn a_client_neither_takes_nor_sends_capsules_that_are_described_as_content() {
         assert_eq!(refused.kind(), ErrorKind::InvalidMessage);
     });
 }
+
+#[test]
+fn one_write_copies_only_a_little() {
+    run(async {
+        let (client, mut calls) = proxy(Config::default()).await;
+        let (mut near, _far) = open(&client, &mut calls, connect_tcp()).await;
+        assert_eq!(near.write(&noise(0, 1 << 20)).await.unwrap(), 64 << 10);
+    });
+}
