@@ -15,11 +15,14 @@ mod protocol;
 mod psp;
 mod serve;
 mod signals;
+#[cfg(test)]
+mod testing;
 mod tls;
 mod token;
 mod transport;
 #[cfg(feature = "plugins")]
 mod trust;
+mod tuning;
 mod tunnel;
 mod units;
 mod vpn;
@@ -105,7 +108,7 @@ fn runtime(threads: u16) -> io::Result<Runtime> {
     };
     builder
         .worker_threads(threads.into())
-        .max_blocking_threads(limits::DISK_THREADS)
+        .max_blocking_threads(tuning::DISK_THREADS)
         .enable_all()
         .build()
 }

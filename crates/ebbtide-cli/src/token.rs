@@ -188,4 +188,10 @@ mod tests {
         assert_eq!(from_authorization(&basic), Some(b"a:bc".to_vec()));
         assert_eq!(from_authorization("Digest abc"), None);
     }
+
+    #[test]
+    fn a_token_is_short_enough_for_any_server() {
+        assert!(parse(&"a".repeat(4096)).is_ok());
+        assert_eq!(parse(&"a".repeat(4097)), Err(1));
+    }
 }

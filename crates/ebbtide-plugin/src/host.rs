@@ -168,3 +168,26 @@ impl fmt::Debug for Plugin {
             .finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_cache_keeps_only_the_modules_in_use() {
+        let host = Host::new().unwrap();
+        let load = |number: usize| {
+            let manifest = format!(r"abi = 1\nname = 'p{number}'\nhooks = []");
+            let text = format!(
+                r#"(module (memory (export "memory") 1) (@custom "ebbtide-manifest" "{manifest}"))"#
+            );
+            host.load(&wat::parse_str(text).unwrap(), &Policy::default())
+                .unwrap()
+        };
+        let (in_use, cached) = (load(0), || host.0.cache.lock().unwrap().len());
+        (1..CACHED_MODULES).for_each(|number| drop(load(number)));
+        assert_eq!(cached(), CACHED_MODULES);
+        load(CACHED_MODULES);
+        assert!(cached() == 2 && Arc::ptr_eq(&in_use.compiled, &load(0).compiled));
+    }
+}

@@ -15,7 +15,7 @@ pub use crate::trust::cache::Cache;
 pub use crate::trust::chain::{Chain, ChainError, Entry, Link, Record};
 pub use crate::trust::crypto::{Signed, SigningKey, Statement};
 pub use crate::trust::encoding::{Blob, Document, FormatError};
-pub use crate::trust::evidence::{Evidence, EvidenceError, Spurious};
+pub use crate::trust::evidence::{Evidence, EvidenceError, Spurious, take_turns};
 pub use crate::trust::examine::examine;
 pub use crate::trust::statements::{Attestation, Denial, Outcome, Package, Release, Root, Verdict};
 pub use crate::trust::termination::{ModuleError, Termination, prove_termination};

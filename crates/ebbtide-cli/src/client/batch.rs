@@ -1,10 +1,10 @@
 //! Runs many transfers at once within a budget, and keeps the record of how each ended.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{OnceCell, RefCell};
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
 
 use futures_util::StreamExt;
@@ -50,7 +50,7 @@ pub(super) trait Job: Sized {
     fn load(&self) -> Load;
 
     /// The names that the report has for it, if it copies anything.
-    fn names(&self) -> Option<(&Url, &Path)>;
+    fn names(&self) -> Option<(Url, PathBuf)>;
 }
 
 /// How much of the budget a job takes while it runs.
@@ -64,8 +64,7 @@ pub(super) struct Batch {
     pub(super) session: Session,
     pub(super) replace: Replace,
     records: RefCell<Vec<Record>>,
-    /// The memory that the entries of trees met so far take, copied or not.
-    found: Cell<usize>,
+
     /// A failure that shows that the jobs still waiting would fail too.
     halted: OnceCell<Error>,
     /// What the smallest file counts, which sets how many are open at once.
@@ -80,7 +79,7 @@ impl Batch {
             session: Session::new(client, common)?,
             replace: Replace::if_forced(force),
             records: RefCell::default(),
-            found: Cell::new(0),
+
             halted: OnceCell::new(),
             least_weight: limits::BYTES_IN_FLIGHT / files,
         })
@@ -110,16 +109,14 @@ impl Batch {
             let Some((further, weight)) = running.next().await else {
                 if let Some(cause) = self.halted.get() {
                     for (url, path) in waiting.iter().filter_map(J::names) {
-                        self.record(url, path, 0, Err(cause.clone()));
+                        self.record(&url, &path, 0, Err(cause.clone()));
+                        self.session.budget.check()?;
                     }
                 }
                 return Ok(());
             };
             load -= weight;
-            if self.found.get() > limits::TREE_BYTES {
-                let message = "the tree has too many entries to keep track of; copy it in parts";
-                return Err(Error::new(Kind::Protocol, message));
-            }
+            self.session.budget.check()?;
             for job in further {
                 match job.load() {
                     Load::Folder => waiting.push_front(job),
@@ -138,10 +135,14 @@ impl Batch {
         original: &Entry,
         copy: Option<&Entry>,
     ) -> bool {
-        // A job keeps its path in the URL, as shown, and below its root, and its record twice more.
-        let cost = limits::ENTRY_BYTES + 5 * path.as_os_str().len();
-        self.found.set(self.found.get().saturating_add(cost));
-        if self.found.get() > limits::TREE_BYTES {
+        // A file's record holds both names. A folder's job, its files and its time each keep them.
+        let text = url.to_string().len() + path.as_os_str().len();
+        let (budget, folders) = (
+            &self.session.budget,
+            usize::from(original.kind == EntryKind::Folder),
+        );
+        budget.charge(folders, text * (1 + 2 * folders));
+        if budget.check().is_err() {
             return false;
         }
         let outcome = match (original.kind, copy) {
@@ -194,6 +195,9 @@ impl Batch {
                 word.as_str().unwrap_or_default(),
                 path.display()
             ));
+        }
+        if let Err(error) = &outcome {
+            self.session.budget.charge(0, error.message.capacity());
         }
         let (url, path) = (url.to_string(), path.to_string_lossy().into_owned());
         self.records.borrow_mut().push(Record {
@@ -334,6 +338,8 @@ impl Setbacks {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use clap::Parser;
 
     use super::*;
@@ -345,8 +351,8 @@ mod tests {
             Load::File(None)
         }
 
-        fn names(&self) -> Option<(&Url, &Path)> {
-            Some((self, Path::new("job")))
+        fn names(&self) -> Option<(Url, PathBuf)> {
+            Some((Url::clone(self), "job".into()))
         }
     }
 
@@ -397,11 +403,62 @@ mod tests {
             assert!(!batch.needs_copy(url, Path::new("same"), &entry, Some(&entry)));
             Vec::new()
         };
-        batch
-            .found
-            .set(limits::TREE_BYTES - 3 * limits::ENTRY_BYTES / 2);
+        batch.session.budget.charge(0, limits::TREE_BYTES - 30);
         batch.run(vec![&url], &list).await.unwrap();
         let refusal = batch.run(vec![&url], &list).await.unwrap_err();
         assert_eq!(refusal.kind, Kind::Protocol);
+    }
+
+    #[tokio::test]
+    async fn a_servers_words_in_errors_count_toward_the_size_of_a_tree() {
+        let (batch, url) = batch();
+        batch
+            .session
+            .budget
+            .charge(0, limits::TREE_BYTES - 1_000_000);
+        let fail = async |url| {
+            let error = Error::new(Kind::Http, "a".repeat(60_000));
+            batch.record(url, Path::new("job"), 0, Err(error));
+            Vec::new()
+        };
+        let refusal = batch.run(vec![&url; 100], fail).await.unwrap_err();
+        assert_eq!(
+            (refusal.kind, batch.records.take().len()),
+            (Kind::Protocol, 17)
+        );
+    }
+
+    /// A file of some size, or else a folder.
+    impl Job for Option<u64> {
+        fn load(&self) -> Load {
+            self.map_or(Load::Folder, |size| Load::File(Some(size)))
+        }
+
+        fn names(&self) -> Option<(Url, PathBuf)> {
+            None
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_larger_the_jobs_the_fewer_run_at_once() {
+        let (batch, _) = batch();
+        let descriptors = files::raise_open_limit();
+        for (job, most) in [
+            (Some(0), 512),
+            (None, 128),
+            (Some(1 << 20), 32),
+            (Some(1 << 40), 8),
+        ] {
+            let (running, peak) = (Cell::new(0), Cell::new(0));
+            let work = async |_| {
+                running.set(running.get() + 1);
+                peak.set(peak.get().max(running.get()));
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                running.set(running.get() - 1);
+                Vec::new()
+            };
+            batch.run(vec![job; 1000], work).await.unwrap();
+            assert_eq!(peak.get(), u64::min(most, descriptors / 4));
+        }
     }
 }

@@ -2,12 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use cap_std::fs::Dir;
@@ -46,18 +47,18 @@ pub(crate) async fn run(args: GetArgs) -> Result<()> {
                     continue;
                 }
                 let sink = Sink::Stream(file.clone());
-                outcome = get.file(FileJob::new(&batch, url, shown, sink, None)).await;
+                outcome = get.file(FileJob::new(&batch, url, shown, sink)).await;
             }
             return outcome;
         }
         let jobs = wanted.filter_map(|(url, path)| match args.recursive {
-            true => Some(Step::Folder(FolderJob {
+            true => Some(Step::Folder(Box::new(FolderJob {
                 url: url.as_folder(),
                 shown: path,
                 root: None,
                 path: PathBuf::new(),
-            })),
-            false => get.plan_file(url, path).map(Step::File),
+            }))),
+            false => get.plan_file(url, path).map(|job| Step::File(job.into())),
         });
         batch
             .run(jobs.collect(), async |step| get.step(step).await)
@@ -141,24 +142,26 @@ fn default_name(url: &Url, recursive: bool) -> Result<OsString> {
 }
 
 enum Step {
-    Folder(FolderJob),
-    File(FileJob),
+    Folder(Box<FolderJob>),
+    File(Box<FileJob>),
+    Listed(ListedFile),
 }
 
 impl Job for Step {
     fn load(&self) -> Load {
         match self {
             Self::Folder(_) => Load::Folder,
-            Self::File(job) => Load::File(job.size),
+            Self::File(_) => Load::File(None),
+            Self::Listed(file) => Load::File(Some(file.size)),
         }
     }
 
-    fn names(&self) -> Option<(&Url, &Path)> {
-        match self {
-            Self::Folder(FolderJob { url, shown, .. }) | Self::File(FileJob { url, shown, .. }) => {
-                Some((url, shown))
-            }
-        }
+    fn names(&self) -> Option<(Url, PathBuf)> {
+        Some(match self {
+            Self::Folder(job) => (job.url.clone(), job.shown.clone()),
+            Self::File(job) => (job.url.clone(), job.shown.clone()),
+            Self::Listed(file) => file.parent.names_of(&file.name),
+        })
     }
 }
 
@@ -174,18 +177,58 @@ struct FileJob {
     url: Url,
     shown: PathBuf,
     sink: Sink,
-    size: Option<u64>,
     meter: Arc<Meter>,
 }
 
 impl FileJob {
-    fn new(batch: &Batch, url: Url, shown: PathBuf, sink: Sink, size: Option<u64>) -> Self {
+    fn new(batch: &Batch, url: Url, shown: PathBuf, sink: Sink) -> Self {
         Self {
             url,
             shown,
             sink,
-            size,
-            meter: batch.session.progress.meter(size),
+            meter: batch.session.progress.meter(None),
+        }
+    }
+}
+
+/// A folder that has been listed, and made in the copy.
+struct Parent {
+    url: Url,
+    shown: PathBuf,
+    target: Target,
+}
+
+impl Parent {
+    fn names_of(&self, name: &OsStr) -> (Url, PathBuf) {
+        (self.url.child(name), self.shown.join(name))
+    }
+
+    fn target_of(&self, name: &OsStr) -> Target {
+        Target {
+            root: self.target.root.clone(),
+            path: self.target.path.join(name),
+        }
+    }
+}
+
+/// A million of these may wait, so their paths are put together only when their turn comes.
+struct ListedFile {
+    parent: Rc<Parent>,
+    name: Box<OsStr>,
+    size: u64,
+    replace: Replace,
+    meter: Arc<Meter>,
+}
+
+impl From<ListedFile> for FileJob {
+    fn from(file: ListedFile) -> Self {
+        let (url, shown) = file.parent.names_of(&file.name);
+        let sink = Sink::File(file.parent.target_of(&file.name), file.replace);
+        Self {
+            url,
+            shown,
+            sink,
+            meter: file.meter,
         }
     }
 }
@@ -213,13 +256,14 @@ impl Get<'_> {
             },
             self.batch.replace,
         );
-        Some(FileJob::new(self.batch, url, shown, sink, None))
+        Some(FileJob::new(self.batch, url, shown, sink))
     }
 
     async fn step(&self, step: Step) -> Vec<Step> {
         match step {
             // The batch has recorded a failure, and the other files go on.
-            Step::File(job) => drop(self.file(job).await),
+            Step::File(job) => drop(self.file(*job).await),
+            Step::Listed(file) => drop(self.file(file.into()).await),
             Step::Folder(job) => match self.folder(&job).await {
                 Ok(steps) => return steps,
                 Err(error) => self.batch.record(&job.url, &job.shown, 0, Err(error)),
@@ -234,7 +278,6 @@ impl Get<'_> {
             shown,
             sink,
             meter,
-            ..
         } = job;
         let download = Download {
             url: &url,
@@ -284,50 +327,52 @@ impl Get<'_> {
                 _ => Error::file("write into", &job.shown, &error),
             })?;
 
+        let target = Target {
+            root,
+            path: job.path.clone(),
+        };
+        let parent = Rc::new(Parent {
+            url: job.url.clone(),
+            shown: job.shown.clone(),
+            target,
+        });
+        let plan =
+            |(entry, copy): (Entry, Option<Entry>)| self.plan(&parent, &entry, copy.as_ref());
         let mut steps = Vec::new();
-        for (entry, copy) in entries {
-            let name = entry.name();
-            let (url, shown, path) = (
-                job.url.child(&name),
-                job.shown.join(&name),
-                job.path.join(&name),
-            );
-            if !self.batch.needs_copy(&url, &shown, &entry, copy.as_ref()) {
-                continue;
-            }
-            let target = Target {
-                root: root.clone(),
-                path: path.clone(),
-            };
-            steps.push(match entry.kind {
-                EntryKind::File => {
-                    let replace = if copy.is_some() {
-                        self.batch.replace
-                    } else {
-                        Replace::Never
-                    };
-                    Step::File(FileJob::new(
-                        self.batch,
-                        url,
-                        shown,
-                        Sink::File(target, replace),
-                        Some(entry.size),
-                    ))
-                }
-                EntryKind::Folder => {
-                    self.folder_times
-                        .borrow_mut()
-                        .push((target, entry.modified));
-                    Step::Folder(FolderJob {
-                        url: url.as_folder(),
-                        shown,
-                        root: Some(root.clone()),
-                        path,
-                    })
-                }
-            });
-        }
+        steps.extend(entries.into_iter().filter_map(plan));
         Ok(steps)
+    }
+
+    fn plan(&self, parent: &Rc<Parent>, entry: &Entry, copy: Option<&Entry>) -> Option<Step> {
+        // Spelling out the paths of a tree that is already too large would only take time.
+        self.batch.session.budget.check().ok()?;
+        let name = entry.name();
+        let (url, shown) = parent.names_of(&name);
+        if !self.batch.needs_copy(&url, &shown, entry, copy) {
+            return None;
+        }
+        Some(match entry.kind {
+            EntryKind::File => Step::Listed(ListedFile {
+                parent: parent.clone(),
+                name: name.into(),
+                size: entry.size,
+                replace: copy.map_or(Replace::Never, |_| self.batch.replace),
+                meter: self.batch.session.progress.meter(Some(entry.size)),
+            }),
+            EntryKind::Folder => {
+                let target = parent.target_of(&name);
+                let (root, path) = (Some(target.root.clone()), target.path.clone());
+                self.folder_times
+                    .borrow_mut()
+                    .push((target, entry.modified));
+                Step::Folder(Box::new(FolderJob {
+                    url: url.as_folder(),
+                    shown,
+                    root,
+                    path,
+                }))
+            }
+        })
     }
 
     async fn restore_folder_times(&self) {

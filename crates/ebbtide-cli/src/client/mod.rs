@@ -1,6 +1,7 @@
 //! The client side: reaching a server, and moving files until they are done.
 
 mod batch;
+mod budget;
 pub(crate) mod dial;
 mod download;
 pub(crate) mod fault;

@@ -105,8 +105,8 @@ impl Job for Step {
         }
     }
 
-    fn names(&self) -> Option<(&Url, &Path)> {
-        (!matches!(self.work, Work::FolderTime(_))).then_some((&self.url, &self.shown))
+    fn names(&self) -> Option<(Url, PathBuf)> {
+        (!matches!(self.work, Work::FolderTime(_))).then(|| (self.url.clone(), self.shown.clone()))
     }
 }
 
@@ -165,6 +165,9 @@ impl Put<'_> {
         } else {
             self.batch.session.list(&step.url).await?
         };
+        // Those that the server has listed have been counted.
+        let unlisted = contents.entries.len().saturating_sub(theirs.len());
+        self.batch.session.budget.charge(unlisted, 0);
         let theirs: HashMap<OsString, Entry> = theirs
             .into_iter()
             .map(|entry| (entry.name(), entry))

@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::budget::Budget;
 use super::dial::{Dialer, resolve};
 use super::fault::Fault;
 use super::link::Link;
@@ -31,6 +32,7 @@ pub(super) struct Session {
     pub(super) progress: Arc<Progress>,
     /// Fails every request, under way or yet to come.
     pub(super) interruption: CancellationToken,
+    pub(super) budget: Budget,
     dialer: Dialer,
     peers: RefCell<HashMap<Origin, Rc<Mutex<Peer>>>>,
     /// What the connections that have been replaced did.
@@ -63,6 +65,7 @@ impl Session {
             dialer: Dialer::new(client, common, ebbtide_h3::ALPN)?,
             progress: Progress::new(),
             interruption: CancellationToken::new(),
+            budget: Budget::default(),
             peers: RefCell::default(),
             retired: RefCell::default(),
             trouble: RefCell::default(),
@@ -174,6 +177,7 @@ impl Session {
             // For good: a stranger must not choose what the token is used for back home either.
             if url.origin != start.origin {
                 audience = Audience::Stranger;
+                self.check_room_for(start, &url.origin)?;
             }
         }
         let message = format!(
@@ -181,6 +185,18 @@ impl Session {
             limits::REDIRECTS
         );
         Err(Error::new(Kind::Http, message).into())
+    }
+
+    fn check_room_for(&self, start: &Url, server: &Origin) -> Result<()> {
+        let peers = self.peers.borrow();
+        if peers.len() < limits::SERVERS || peers.contains_key(server) {
+            return Ok(());
+        }
+        let message = format!(
+            "{start} redirects to {server}, after {} other servers; fetch fewer files at once",
+            peers.len()
+        );
+        Err(Error::new(Kind::Http, message))
     }
 
     /// A folder's entries, each with a name that is safe to join to a path.
@@ -196,6 +212,7 @@ impl Session {
             json = self.listing_within(url, limits::LISTING_BYTES).await?;
         }
         let json = json.ok_or_else(|| unusable("has too large a listing; split the folder"))?;
+        self.budget.check_listing(json.len())?;
         let listing = serde_json::from_slice::<Listing>(&json).ok();
         let Some(listing) = listing.filter(|listing| listing.version == LISTING_VERSION) else {
             return Err(unusable(match version_of(&json) {
@@ -205,6 +222,8 @@ impl Session {
                 _ => "gives no folder listing; -r needs a folder on `ebbtide serve`",
             }));
         };
+        self.budget.charge(listing.entries.len(), json.len());
+        self.budget.check()?;
         match listing
             .entries
             .iter()
@@ -237,6 +256,7 @@ impl Session {
                 if json.len() + chunk.len() > limit {
                     return Ok(None);
                 }
+                self.budget.check_listing(json.len())?;
                 json.extend_from_slice(&chunk);
                 self.progress.touch();
             }
@@ -356,3 +376,6 @@ pub(super) fn backoff(failures: u32) -> Duration {
         .saturating_mul(2u32.saturating_pow(failures - 1))
         .min(limits::MAX_BACKOFF)
 }
+
+#[cfg(test)]
+mod tests;

@@ -28,7 +28,7 @@ use super::fault::Fault;
 use super::paths::Paths;
 use super::report::{Path, Usage};
 use crate::protocol::{self, Body, BoxError};
-use crate::{limits, tls};
+use crate::{limits, tls, tuning};
 
 #[derive(Clone)]
 pub(super) struct Connector {
@@ -151,7 +151,7 @@ impl Connector {
             .keep_alive_interval(self.idle_timeout)
             .initial_stream_window_size(limits::HTTP2_WINDOW)
             .initial_connection_window_size(limits::HTTP2_WINDOW)
-            .max_frame_size(limits::HTTP2_FRAME)
+            .max_frame_size(tuning::HTTP2_FRAME)
             .handshake(stream)
             .await?;
         tokio::spawn(connection);

@@ -17,7 +17,7 @@ use super::{Origin, PathSpec, Url};
 use crate::args::{ClientArgs, CommonArgs};
 use crate::error::{Error, Kind, Result};
 use crate::tunnel::Status;
-use crate::{console, limits, transport};
+use crate::{console, limits, transport, tuning};
 
 /// Checks for silence in the time that makes a connection count as silent.
 const CHECKS: u32 = 5;
@@ -167,7 +167,7 @@ impl Uplink {
     async fn revived(&self, link: &ClientConnection) {
         let heard = packets_received(link);
         while !link.is_open() || packets_received(link) == heard {
-            sleep(limits::QUIC_HEAD_START).await;
+            sleep(tuning::QUIC_HEAD_START).await;
         }
     }
 

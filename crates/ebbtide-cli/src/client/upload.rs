@@ -22,8 +22,8 @@ use super::reply::Reply;
 use super::session::Session;
 use crate::error::{Error, Kind, Result};
 use crate::files::{FileBody, Hasher, Replace, Version, blocking, folder};
-use crate::limits;
 use crate::protocol::{self, ContentRange, Digest, Timestamp, field, parse_number};
+use crate::tuning;
 
 pub(super) struct Upload<'a> {
     pub(super) root: &'a Arc<Dir>,
@@ -59,7 +59,7 @@ impl Upload<'_> {
         let (file, version) = opened.map_err(|error| Error::file("read", self.shown, &error))?;
 
         let mut offset = 0;
-        if version.size > limits::UNRESUMED_BYTES || history.sent_before {
+        if version.size > tuning::UNRESUMED_BYTES || history.sent_before {
             let name = (protocol::UPLOAD, protocol::value(version.tag()));
             let reply = session
                 .fetch(Method::HEAD, self.url, HeaderMap::from_iter([name]))

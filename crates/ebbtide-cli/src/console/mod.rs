@@ -129,9 +129,29 @@ pub(crate) fn json(object: &impl Serialize) -> Result<()> {
     if !wants_json() || console().answered.swap(true, Ordering::Relaxed) {
         return Ok(());
     }
-    let text = serde_json::to_string(object)
-        .map_err(|error| Error::io("cannot write JSON", &error.into()))?;
-    print(&escape_json(&text))
+    // The report of a large tree is not put together in memory.
+    let mut stdout = io::BufWriter::new(io::stdout().lock());
+    let written = object.serialize(&mut serde_json::Serializer::with_formatter(
+        &mut stdout,
+        Escaping,
+    ));
+    (written.map_err(io::Error::from))
+        .and_then(|()| writeln!(stdout))
+        .and_then(|()| stdout.flush())
+        .map_err(|error| Error::io("cannot write to stdout", &error))
+}
+
+/// Passes each string through [`escape_json`].
+struct Escaping;
+
+impl serde_json::ser::Formatter for Escaping {
+    fn write_string_fragment<W: ?Sized + io::Write>(
+        &mut self,
+        to: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        to.write_all(escape_json(text).as_bytes())
+    }
 }
 
 /// serde_json lets DEL, C1 and direction controls through. They can only be inside strings.

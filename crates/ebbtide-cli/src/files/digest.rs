@@ -8,8 +8,8 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{Context, SHA256};
 
 use super::blocking;
-use crate::limits;
 use crate::protocol::Digest;
+use crate::{limits, tuning};
 
 /// Hashes a file from its start, in stages if it is still growing.
 pub(crate) struct Hasher {
@@ -30,7 +30,7 @@ impl Hasher {
     /// Takes in the bytes before `end`.
     pub(crate) async fn advance(mut self, end: u64) -> io::Result<Self> {
         while self.offset < end {
-            let stop = end.min(self.offset + limits::DIGEST_STEP);
+            let stop = end.min(self.offset + tuning::DIGEST_STEP);
             self = blocking(move || self.read_until(stop).map(|()| self)).await?;
         }
         Ok(self)

@@ -18,8 +18,8 @@ use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::Replace;
-use crate::limits;
 use crate::protocol::{Timestamp, version_of};
+use crate::{limits, tuning};
 
 const CONTENT_SUFFIX: &str = ".ebbtide-part";
 const STATE_SUFFIX: &str = ".ebbtide-state";
@@ -161,7 +161,7 @@ impl Partial {
         }
         // The successor of a private file is private from its first byte.
         self.inherit_mode()?;
-        if let Some(source) = source.filter(|source| source.size > limits::UNRESUMED_BYTES) {
+        if let Some(source) = source.filter(|source| source.size > tuning::UNRESUMED_BYTES) {
             let state = serde_json::to_vec(&State {
                 version: STATE_VERSION,
                 source: source.clone(),

@@ -14,9 +14,9 @@ use tokio::time::sleep;
 
 use super::Lane;
 use crate::client::opener::{Wish, unreached};
-use crate::limits;
 use crate::tunnel::Dropped;
 use crate::tunnel::datagram::{self, Arrival, Outlet};
+use crate::{limits, tuning};
 
 struct Flow {
     /// Bounded by the port's budget. Dropping it ends the flow.
@@ -90,7 +90,7 @@ async fn carry(
     let mut goes_on = true;
     while goes_on {
         goes_on = tokio::select! {
-            count = queue.recv_many(&mut batch, limits::PACKET_BATCH) => {
+            count = queue.recv_many(&mut batch, tuning::PACKET_BATCH) => {
                 send(&lane, &outlet, &batch);
                 batch.clear();
                 count > 0
@@ -137,3 +137,6 @@ async fn deliver(
         Ok(Arrival::End) | Err(_) => false,
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::serve::host::{Credentials, quic_config};
 use crate::signals::Stop;
 use crate::tls::{self, Identity};
-use crate::{console, limits};
+use crate::{console, tuning};
 
 pub(super) async fn run(args: &PerfArgs, stop: &mut Stop) -> Result<()> {
     let CommonArgs {
@@ -44,7 +44,7 @@ pub(super) async fn run(args: &PerfArgs, stop: &mut Stop) -> Result<()> {
         host: server.address.ip().to_string(),
         port: server.address.port(),
     };
-    let load = Load::new(args, limits::PERF_COMPARISON_TIME);
+    let load = Load::new(args, tuning::PERF_COMPARISON_TIME);
     console::note("measuring over loopback, with one thread at each end");
 
     let mut results = Vec::new();

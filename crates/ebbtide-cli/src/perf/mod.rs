@@ -23,7 +23,7 @@ use crate::client::dial::Dialer;
 use crate::client::report::Report;
 use crate::error::{Error, Result};
 use crate::signals::Stop;
-use crate::{console, limits, units};
+use crate::{console, tuning, units};
 
 pub(crate) const ALPN: &[u8] = b"perf";
 pub(crate) const DONE: VarInt = VarInt::from_u32(0);
@@ -48,7 +48,7 @@ pub(crate) async fn run(args: PerfArgs) -> Result<()> {
         return compare::run(&args, &mut stop).await;
     };
     let dialer = Dialer::new(&args.client, &args.common, ALPN)?;
-    let load = Load::new(&args, limits::PERF_TIME);
+    let load = Load::new(&args, tuning::PERF_TIME);
     let report = client::measure(&dialer, &address.origin, load, &mut stop).await;
     if let Some(error) = &report.error {
         console::json(&report)?;
@@ -60,8 +60,8 @@ pub(crate) async fn run(args: PerfArgs) -> Result<()> {
 /// The next piece of a payload that has `remaining` bytes to go. All pieces share one buffer.
 fn payload(remaining: u64) -> Bytes {
     // Not zeros: untouched zero pages are all one page to the CPU's cache, unlike any real data.
-    static BUFFER: LazyLock<&[u8]> = LazyLock::new(|| vec![0xeb; limits::PERF_CHUNK].leak());
-    Bytes::from_static(&BUFFER[..remaining.min(limits::PERF_CHUNK as u64) as usize])
+    static BUFFER: LazyLock<&[u8]> = LazyLock::new(|| vec![0xeb; tuning::PERF_CHUNK].leak());
+    Bytes::from_static(&BUFFER[..remaining.min(tuning::PERF_CHUNK as u64) as usize])
 }
 
 fn table(reports: &[Report]) -> String {

@@ -233,3 +233,34 @@ impl Digests {
         Ok(digest)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn few_files_are_hashed_at_once_and_few_digests_are_kept() {
+        use futures_util::FutureExt;
+
+        let (digests, file) = (Digests::default(), Arc::new(tempfile::tempfile().unwrap()));
+        let version = Version::of(&file.metadata().unwrap());
+        let others = digests
+            .turns
+            .try_acquire_many(limits::CONCURRENT_DIGESTS as u32)
+            .unwrap();
+        let mut waiting = std::pin::pin!(digests.of(&file, version));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        drop(others);
+        let digest = waiting.await.ok().unwrap();
+
+        let known = || digests.known.lock().unwrap();
+        known().clear();
+        for size in 1..=limits::CACHED_DIGESTS as u64 {
+            let mut other = version;
+            other.size = size;
+            known().insert(other, digest);
+        }
+        assert!(digests.of(&file, version).await.is_ok());
+        assert_eq!(known().len(), 1);
+    }
+}

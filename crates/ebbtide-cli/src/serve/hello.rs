@@ -4,8 +4,8 @@ use rustls::server::{Accepted, Acceptor};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::limits;
 use crate::protocol::BoxError;
+use crate::{limits, tuning};
 
 pub(super) enum Hello {
     /// With all that has been read.
@@ -17,7 +17,7 @@ pub(super) async fn read(stream: &mut TcpStream) -> Result<Hello, BoxError> {
     let (mut acceptor, mut read) = (Acceptor::default(), Vec::new());
     while read.len() < limits::HELLO_BYTES {
         let before = read.len();
-        read.reserve(limits::HELLO_READ);
+        read.reserve(tuning::HELLO_READ);
         if stream.read_buf(&mut read).await? == 0 {
             return Err("left before its TLS handshake".into());
         }

@@ -22,7 +22,7 @@ use super::ticket_keys::TicketKeys;
 use super::workers::Worker;
 use crate::args::{CommonArgs, ServerArgs};
 use crate::error::{Error, Kind, Result};
-use crate::{console, limits, psp, tls, transport};
+use crate::{console, limits, psp, tls, transport, tuning};
 
 pub(crate) const DEFAULT_ADDRESS: SocketAddr =
     SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4433);
@@ -277,7 +277,7 @@ pub(crate) fn is_v6_only(address: SocketAddr, all: &[SocketAddr]) -> bool {
 /// Binds UDP, and TCP on the same port number.
 pub(crate) fn bind(address: SocketAddr, v6_only: bool) -> io::Result<(UdpSocket, TcpListener)> {
     let mut attempts = if address.port() == 0 {
-        limits::PORT_ATTEMPTS
+        tuning::PORT_ATTEMPTS
     } else {
         1
     };
@@ -301,7 +301,7 @@ pub(crate) fn open(address: SocketAddr, kind: Type, v6_only: bool) -> io::Result
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     if kind == Type::STREAM {
-        socket.listen(limits::TCP_BACKLOG)?;
+        socket.listen(tuning::TCP_BACKLOG)?;
     }
     Ok(socket)
 }
@@ -332,9 +332,11 @@ fn reachable(address: SocketAddr) -> SocketAddr {
         .into_iter()
         .filter(|interface| interface.is_oper_up())
         .filter(|interface| !interface.is_loopback() && !interface.is_link_local())
+        // A tunnel's address, such as our own VPN's, is reached only from inside it.
+        .filter(|interface| !interface.is_p2p())
         .map(|interface| interface.ip())
         .filter(|ip| ip.is_ipv4() || address.is_ipv6())
-        .max_by_key(|ip| ip.is_ipv6());
+        .min_by_key(|ip| ip.is_ipv4());
     SocketAddr::new(outward.unwrap_or(loopback), address.port())
 }
 

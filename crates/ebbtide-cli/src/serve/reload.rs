@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::files::{Version, blocking};
 use crate::tls::{Identity, Pin};
 use crate::token::Tokens;
-use crate::{console, limits, signals};
+use crate::{console, signals, tuning};
 
 pub(crate) struct Credentials {
     identity: RwLock<Identity>,
@@ -140,7 +140,7 @@ impl Watcher {
     async fn run(mut self, credentials: Arc<Credentials>, mut hangup: Signal) {
         loop {
             // SIGHUP only cuts the wait short.
-            let _ = tokio::time::timeout(limits::RELOAD_INTERVAL, hangup.recv()).await;
+            let _ = tokio::time::timeout(tuning::RELOAD_INTERVAL, hangup.recv()).await;
             let credentials = credentials.clone();
             self = blocking(move || {
                 if let Some(cert) = self.args.cert.as_ref().filter(|_| self.identity.changed()) {

@@ -10,9 +10,9 @@ use futures_util::stream::FuturesUnordered;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
-use crate::limits;
 use crate::tunnel::datagram::{Arrival, Inlet, Outlet};
 use crate::tunnel::{Dropped, Status};
+use crate::{limits, tuning};
 
 /// Each address gets a head start over the next, which ends when it fails (RFC 8305, section 5).
 /// Unlike a dial to a server, this is on every connection's way, so a refusal must cost no wait.
@@ -21,7 +21,7 @@ pub(super) async fn connect_tcp(addresses: &[SocketAddr]) -> io::Result<TcpStrea
     let mut error = io::Error::from(io::ErrorKind::AddrNotAvailable);
     loop {
         attempts.extend(untried.next().map(TcpStream::connect));
-        match timeout(limits::NEXT_ADDRESS_DELAY, attempts.next()).await {
+        match timeout(tuning::NEXT_ADDRESS_DELAY, attempts.next()).await {
             Ok(Some(Ok(stream))) => return Ok(stream),
             Ok(None) => return Err(error),
             // A refusal says more than another family's lack of a route.

@@ -26,7 +26,7 @@ use super::hello::{self, Hello};
 use super::places::{Place, Places};
 use super::site::{Response, Service, set};
 use crate::protocol::BoxError;
-use crate::{console, limits};
+use crate::{console, limits, tuning};
 
 /// What the shards of a server share.
 pub(super) struct Ports {
@@ -198,7 +198,7 @@ impl Server {
                 .max_concurrent_streams(limits::REQUESTS_PER_CONNECTION)
                 .initial_stream_window_size(limits::HTTP2_WINDOW)
                 .initial_connection_window_size(limits::HTTP2_WINDOW)
-                .max_frame_size(limits::HTTP2_FRAME)
+                .max_frame_size(tuning::HTTP2_FRAME)
                 .serve_connection(TokioIo::new(stream), service);
             self.supervise(connection, requests, http2::Connection::graceful_shutdown)
                 .await
@@ -219,9 +219,7 @@ impl Server {
         wind_down: fn(Pin<&mut C>),
     ) -> Result<(), BoxError> {
         let mut connection = pin!(connection);
-        let idle = async {
-            while let Ok(Ok(())) = timeout(limits::TCP_IDLE_TIMEOUT, requests.changed()).await {}
-        };
+        let idle = until_idle(&mut requests);
         tokio::select! {
             outcome = connection.as_mut() => return Ok(outcome?),
             _ = self.shared.draining.run_until_cancelled(idle) => {}
@@ -233,6 +231,10 @@ impl Server {
         }
         Ok(())
     }
+}
+
+async fn until_idle(requests: &mut watch::Receiver<bool>) {
+    while let Ok(Ok(())) = timeout(limits::TCP_IDLE_TIMEOUT, requests.changed()).await {}
 }
 
 /// The site as one TCP connection sees it.
@@ -306,5 +308,21 @@ async fn keep_places(places: Arc<Places>, connection: Connection) {
         if events.next().await.is_none() {
             return;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_is_idle_a_minute_after_its_last_request() {
+        let ((requested, mut requests), start) = (watch::channel(false), Instant::now());
+        let ask = async {
+            sleep(std::time::Duration::from_secs(59)).await;
+            requested.send_replace(true);
+        };
+        tokio::join!(until_idle(&mut requests), ask);
+        assert_eq!(start.elapsed().as_secs(), 59 + 60);
     }
 }

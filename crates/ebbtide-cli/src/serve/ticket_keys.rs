@@ -9,7 +9,7 @@ use ebbtide::SharedKeys;
 use super::reload::{Credentials, Watched};
 use crate::error::{Error, Kind, Result};
 use crate::files::{blocking, text};
-use crate::{console, limits, signals, token};
+use crate::{console, limits, signals, token, tuning};
 
 /// A shorter line could be guessed from any ticket.
 const LEAST_KEY_LEN: usize = 32;
@@ -54,7 +54,7 @@ impl TicketKeys {
         tokio::spawn(async move {
             loop {
                 // SIGHUP only cuts the wait short.
-                let _ = tokio::time::timeout(limits::RELOAD_INTERVAL, hangup.recv()).await;
+                let _ = tokio::time::timeout(tuning::RELOAD_INTERVAL, hangup.recv()).await;
                 let keys = follower.clone();
                 watched = blocking(move || {
                     match watched.changed().then(|| keys.read()) {

@@ -22,13 +22,13 @@ use crate::tunnel::datagram::{self, Inlet, Outlet};
 use crate::tunnel::splice::Guarded;
 use crate::tunnel::{CAPSULE_PROTOCOL, IP_PATH, PROXY_STATUS, Status, Target};
 use crate::vpn::{Hub, Visit};
-use crate::{console, limits};
+use crate::{console, limits, tuning};
 
 pub(crate) struct Tunnels {
     pub(super) allowed: Vec<Target>,
     pub(super) hub: Option<Arc<Hub>>,
     pub(super) status: Arc<Status>,
-    places: Arc<Semaphore>,
+    pub(crate) places: Arc<Semaphore>,
     /// Ends the tunnels for UDP and IP, which have no end of their own to wait for.
     pub(super) draining: CancellationToken,
 }
@@ -127,7 +127,7 @@ impl Tunnels {
             // A tunnel can outlive its token by months.
             let revoked = async {
                 while credentials.admits(token.as_deref()) {
-                    sleep(limits::RELOAD_INTERVAL).await;
+                    sleep(tuning::RELOAD_INTERVAL).await;
                 }
             };
             tokio::select! {

@@ -317,3 +317,38 @@ fn obstacle(error: io::Error) -> Refusal {
         _ => error.into(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_upload_is_given_up_after_two_minutes() {
+        let start = Instant::now();
+        let refusal = next_frame(&mut crate::testing::silence())
+            .await
+            .err()
+            .unwrap();
+        assert_eq!(
+            refusal.into_response().status(),
+            StatusCode::REQUEST_TIMEOUT
+        );
+        assert_eq!(start.elapsed().as_secs(), 120);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_upload_waits_only_so_long_for_another_to_let_go() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = cap_std::fs::Dir::open_ambient_dir(folder.path(), cap_std::ambient_authority());
+        let place = Place {
+            root: root.unwrap().into(),
+            path: "file".into(),
+            is_folder: false,
+        };
+        let plan = Arc::new(Plan::new(place, &HeaderMap::new()).ok().unwrap());
+        let (_first, start) = (plan.open().await.ok().unwrap(), Instant::now());
+        let refusal = plan.open().await.err().unwrap();
+        assert_eq!(refusal.into_response().status(), StatusCode::CONFLICT);
+        assert_eq!(start.elapsed().as_secs(), 10);
+    }
+}

@@ -1,5 +1,6 @@
 //! What the services and their clients say to each other. `docs/plugin-formats.md` has the paths.
 
+use ebbtide_plugin::internal::take_turns;
 use ebbtide_plugin::internal::{
     Attestation, Blob, Document, Entry, Evidence, Link, Record, Release, Root, Signed, Verdict,
 };
@@ -79,8 +80,13 @@ pub(super) fn identity(entry: &Entry) -> Digest {
 
 /// Of `reports`, which are oldest first, those that make the news.
 pub(super) fn newsworthy<'a>(reports: impl Iterator<Item = &'a Evidence>) -> Vec<Evidence> {
-    let (denials, others): (Vec<_>, Vec<_>) =
+    let (mut denials, others): (Vec<_>, Vec<_>) =
         reports.partition(|report| matches!(report, Evidence::Spurious(_)));
-    let denials = denials.into_iter().rev().take(limits::NEWS_DENIALS);
+    denials.reverse();
+    take_turns(&mut denials, |report| match report {
+        Evidence::Spurious(case) => Some(case.denial.signer()),
+        _ => None,
+    });
+    let denials = denials.into_iter().take(limits::NEWS_DENIALS);
     others.into_iter().chain(denials).cloned().collect()
 }

@@ -4,8 +4,8 @@ use std::time::SystemTime;
 
 use ebbtide_plugin::internal::{Attestation, Blob, Package, VerifierExt, refuse};
 use ebbtide_plugin::trust::{Binding, Cause, Name, Party, Refusal, Verifier};
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{Stream, StreamExt};
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
@@ -50,25 +50,11 @@ pub(super) async fn run(args: FetchArgs) -> Result<()> {
 pub(super) async fn fetch(verifier: &Verifier, name: &Name) -> Result<Package> {
     let validators = Remote::validators(verifier.policy());
     let repository = Remote::repository(verifier.policy());
-    let mut asking: FuturesUnordered<_> = (validators.iter().chain(&repository))
+    let asking: FuturesUnordered<_> = (validators.iter().chain(&repository))
         .map(|service| ask(verifier, service, name))
         .collect();
-    let (mut proofs, mut trouble, mut deadline) = (Vec::new(), None, None);
-    loop {
-        let answer = match deadline {
-            Some(deadline) => timeout_at(deadline, asking.next()).await.ok().flatten(),
-            None => asking.next().await,
-        };
-        match answer {
-            Some(Ok(proof)) => proofs.extend(proof),
-            Some(Err(error)) => trouble = Some(error),
-            None => break,
-        }
-        if deadline.is_none() && choose(verifier, name, &proofs).await.is_ok() {
-            deadline = Some(Instant::now() + limits::STRAGGLER_TIMEOUT);
-        }
-    }
-    drop(asking);
+    let suffice = |proofs: Vec<_>| async move { choose(verifier, name, &proofs).await.is_ok() };
+    let (proofs, trouble) = gather(asking, suffice).await;
     let (binding, proofs) = match (choose(verifier, name, &proofs).await, trouble) {
         (Ok(chosen), _) => chosen,
         (Err(refusal), Some(error)) if matches!(*refusal.cause, Cause::Unmet { .. }) => {
@@ -111,6 +97,29 @@ pub(super) async fn fetch(verifier: &Verifier, name: &Name) -> Result<Package> {
     let (cache, name, code) = (verifier.cache().clone(), name.clone(), Blob(code));
     let package = Package { name, proofs, code };
     blocking(move || Ok(cache.store(&package).map(|()| package)?)).await
+}
+
+/// The proofs that come until those at hand `suffice` and shortly after, and the last failure.
+async fn gather<T: Clone, F: Future<Output = bool>>(
+    mut asking: impl Stream<Item = Result<Option<T>>> + Unpin,
+    suffice: impl Fn(Vec<T>) -> F,
+) -> (Vec<T>, Option<Error>) {
+    let (mut proofs, mut trouble, mut deadline) = (Vec::new(), None, None);
+    loop {
+        let answer = match deadline {
+            Some(deadline) => timeout_at(deadline, asking.next()).await.ok().flatten(),
+            None => asking.next().await,
+        };
+        match answer {
+            Some(Ok(proof)) => proofs.extend(proof),
+            Some(Err(error)) => trouble = Some(error),
+            None => break,
+        }
+        if deadline.is_none() && suffice(proofs.clone()).await {
+            deadline = Some(Instant::now() + limits::STRAGGLER_TIMEOUT);
+        }
+    }
+    (proofs, trouble)
 }
 
 /// A validator's proof; from the repository, only its news.
@@ -179,4 +188,19 @@ pub(super) async fn hear_news(verifier: &Verifier, service: &Remote, path: &str)
         Ok(())
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn stragglers_get_a_second_once_the_formula_is_met() {
+        let answers = [5000, 5900, 6100].map(|millis| async move {
+            tokio::time::sleep(std::time::Duration::from_millis(millis)).await;
+            Ok(Some(millis))
+        });
+        let gathered = gather(FuturesUnordered::from_iter(answers), |_| async { true }).await;
+        assert_eq!(gathered.0, [5000, 5900]);
+    }
 }

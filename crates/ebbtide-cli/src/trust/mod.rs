@@ -22,6 +22,10 @@ pub(crate) use self::peer::{admit, install, settle, token_files};
 use crate::block_on;
 use crate::error::Result;
 
+/// The longest that a release, a root or a report goes unnoticed, however long an epoch is. A
+/// server's proofs are out of date for no longer than this once a tree has changed.
+const POLL_INTERVAL: std::time::Duration = std::time::Duration::from_secs(60);
+
 pub(crate) fn run(command: Command) -> Result<()> {
     match command {
         Command::Keygen { file } => keys::run(&file),

@@ -20,6 +20,9 @@ use crate::files::blocking;
 use crate::signals::Stop;
 use crate::{block_on, console, plugin};
 
+/// How often a client that has finished looks whether a plugin is still on its way.
+const LINGER_STEP: Duration = Duration::from_millis(5);
+
 /// All connections of a process share one cache, and one set of compiled plugins.
 static PEER: OnceLock<Peer> = OnceLock::new();
 
@@ -102,21 +105,27 @@ fn load(verifier: &Verifier, args: &CommonArgs, beside: &TransportConfig) -> Res
 /// Keeps a client that has done its work a little longer, if a plugin or news is still on its way.
 pub(crate) async fn settle() {
     let Some(peer) = PEER.get() else { return };
-    let exchanged = timeout(limits::LINGER_TIMEOUT, async {
-        while !peer.exchange.is_idle() {
-            sleep(limits::LINGER_STEP).await;
-        }
-    });
+    let exchanged = linger(|| peer.exchange.is_idle());
     let refreshed = timeout(limits::STRAGGLER_TIMEOUT, peer.refreshing.lock());
     let Ok(mut stop) = Stop::listen() else { return };
     tokio::select! {
         (exchanged, _) = async { tokio::join!(exchanged, refreshed) } => {
-            if exchanged.is_err() {
+            if !exchanged {
                 console::warn("gave up waiting for a plugin that was still on its way");
             }
         }
         () = stop.requested() => {}
     }
+}
+
+/// Returns whether the exchange came to its end in time.
+async fn linger(is_idle: impl Fn() -> bool) -> bool {
+    let idle = async {
+        while !is_idle() {
+            sleep(LINGER_STEP).await;
+        }
+    };
+    timeout(limits::LINGER_TIMEOUT, idle).await.is_ok()
 }
 
 /// Says what becomes of plugins. One that has lapsed is mentioned once, and only with `-v` unless
@@ -154,7 +163,7 @@ impl Peer {
         let epoch = self.verifier.policy().epoch();
         match self.offers.is_empty() {
             true => epoch,
-            false => (epoch / 2).min(limits::POLL_INTERVAL),
+            false => (epoch / 2).min(super::POLL_INTERVAL),
         }
     }
 
@@ -163,7 +172,7 @@ impl Peer {
             self.refresh().await;
             let exchange = self.exchange.clone();
             blocking(move || exchange.reload()).await;
-            sleep(self.interval().min(limits::POLL_INTERVAL)).await;
+            sleep(self.interval().min(super::POLL_INTERVAL)).await;
         }
     }
 
@@ -207,6 +216,23 @@ impl Peer {
                 true => drop(self.troubles.note(name.as_str(), outcome)),
                 false => outcome.err().into_iter().for_each(console::detail),
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_stays_only_so_long_for_a_plugin() {
+        for (needed, stayed) in [(19, 19), (3600, 20)] {
+            let start = tokio::time::Instant::now();
+            let has_come = linger(|| start.elapsed().as_secs() >= needed).await;
+            assert_eq!(
+                (has_come, start.elapsed().as_secs()),
+                (needed == stayed, stayed)
+            );
         }
     }
 }

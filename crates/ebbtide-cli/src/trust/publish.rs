@@ -16,7 +16,7 @@ use super::api::{Status, Submission};
 use super::args::PublishArgs;
 use super::remote::Remote;
 use super::source::Source;
-use super::{keys, limits, policy};
+use super::{keys, policy};
 use crate::error::{Error, Kind, Result};
 use crate::{console, plugin};
 
@@ -99,7 +99,7 @@ async fn await_validators(
     patience: Duration,
 ) -> Result<BTreeMap<Name, Outcome>> {
     let (validators, name) = (Remote::validators(policy), &release.binding.name);
-    let pause = (policy.epoch() / 4).min(limits::POLL_INTERVAL);
+    let pause = (policy.epoch() / 4).min(super::POLL_INTERVAL);
     let verdicts = validators.iter().map(async |validator| {
         let mut trouble = String::new();
         let polling = async {

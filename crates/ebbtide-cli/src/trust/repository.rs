@@ -275,20 +275,19 @@ impl State {
     }
 
     fn check_room(&self, entry: &Entry) -> Result<(), Rejection> {
-        let by_developers = self.log.release_count + self.log.reports.len();
-        let is_full = match entry {
-            Entry::Release(_) if self.stored_bytes >= limits::STORED_BYTES => true,
-            Entry::Release(_) => by_developers >= limits::DEVELOPER_RECORDS,
-            Entry::Report(evidence) if matches!(**evidence, Evidence::Spurious(_)) => {
-                by_developers >= limits::DEVELOPER_RECORDS
-            }
-            _ => false,
+        let usage = Usage {
+            records: self.log.records.len(),
+            by_developers: self.log.release_count + self.log.reports.len(),
+            log_bytes: self.journal.length(),
+            stored_bytes: self.stored_bytes,
         };
-        if is_full || self.log.records.len() >= limits::LOG_RECORDS {
-            let cause = "the repository is full";
-            return Err(Rejection(StatusCode::INSUFFICIENT_STORAGE, cause.into()));
-        }
-        Ok(())
+        let full = || {
+            Rejection(
+                StatusCode::INSUFFICIENT_STORAGE,
+                "the repository is full".into(),
+            )
+        };
+        usage.has_room_for(entry).then_some(()).ok_or_else(full)
     }
 
     fn append(&mut self, entry: Entry) -> Answer {
@@ -298,6 +297,28 @@ impl State {
         let json = record.to_json();
         self.log.add(record).map_err(Rejection::bad)?;
         Ok(json)
+    }
+}
+
+#[derive(Default)]
+struct Usage {
+    records: usize,
+    by_developers: usize,
+    log_bytes: u64,
+    stored_bytes: u64,
+}
+
+impl Usage {
+    fn has_room_for(&self, entry: &Entry) -> bool {
+        let developers_have_room = self.by_developers < limits::DEVELOPER_RECORDS;
+        let has_share = match entry {
+            Entry::Release(_) => developers_have_room && self.stored_bytes < limits::STORED_BYTES,
+            Entry::Report(evidence) if matches!(**evidence, Evidence::Spurious(_)) => {
+                developers_have_room
+            }
+            _ => true,
+        };
+        has_share && self.records < limits::LOG_RECORDS && self.log_bytes < limits::LOG_BYTES
     }
 }
 
@@ -313,19 +334,41 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn an_owner_can_disown_only_what_they_never_released() {
-        let folder = tempfile::tempdir().unwrap();
-        let [key, owner, validator] = [(); 3].map(|()| SigningKey::generate().unwrap());
-        let files = Files::open(folder.path()).unwrap();
-        let mut state = State {
+    fn key() -> SigningKey {
+        SigningKey::generate().unwrap()
+    }
+
+    fn empty(validators: Vec<PublicKey>) -> (State, Files, tempfile::TempDir) {
+        let (key, folder) = (key(), tempfile::tempdir().unwrap());
+        let state = State {
             log: Log::new(key.public()),
             key,
-            validators: vec![validator.public()],
+            validators,
             developers: Vec::new(),
             journal: Journal::open(folder.path(), |_| Ok(())).unwrap(),
             stored_bytes: 0,
         };
+        (state, Files::open(folder.path()).unwrap(), folder)
+    }
+
+    fn root_of(validator: &SigningKey, epoch: u64) -> Signed<Root> {
+        let tree = Tree::new(validator.public(), []);
+        validator.sign(Root::new(epoch, SystemTime::now(), &tree))
+    }
+
+    fn release_of(owner: &SigningKey, code: &[u8], source: Option<&[u8]>) -> Signed<Release> {
+        let binding = Binding::new("p".parse().unwrap(), code);
+        owner.sign(Release {
+            binding,
+            serial: 1,
+            source: source.map(Digest::of),
+        })
+    }
+
+    #[test]
+    fn an_owner_can_disown_only_what_they_never_released() {
+        let (owner, validator) = (key(), key());
+        let (mut state, files, _folder) = empty(vec![validator.public()]);
         let binding = |code: u8| Binding::new("p".parse().unwrap(), &[code]);
         let release = |code: u8| {
             owner.sign(Release {
@@ -358,5 +401,133 @@ mod tests {
         }
         let reports = |name: &str| state.log.news(Some(&name.parse().unwrap())).reports.len();
         assert_eq!((reports("p"), reports("q")), (1, 0));
+    }
+
+    #[test]
+    fn a_full_repository_refuses_developers_first() {
+        let (release, root) = (
+            Entry::Release(release_of(&key(), b"", None)),
+            Entry::Root(root_of(&key(), 1)),
+        );
+        for spare in [0, 1] {
+            for (usage, stops_validators) in [
+                (
+                    Usage {
+                        by_developers: limits::DEVELOPER_RECORDS - spare,
+                        ..Usage::default()
+                    },
+                    false,
+                ),
+                (
+                    Usage {
+                        stored_bytes: limits::STORED_BYTES - spare as u64,
+                        ..Usage::default()
+                    },
+                    false,
+                ),
+                (
+                    Usage {
+                        records: limits::LOG_RECORDS - spare,
+                        ..Usage::default()
+                    },
+                    true,
+                ),
+                (
+                    Usage {
+                        log_bytes: limits::LOG_BYTES - spare as u64,
+                        ..Usage::default()
+                    },
+                    true,
+                ),
+            ] {
+                assert_eq!(usage.has_room_for(&release), spare > 0);
+                assert_eq!(usage.has_room_for(&root), spare > 0 || !stops_validators);
+            }
+        }
+    }
+
+    #[test]
+    fn a_release_is_refused_if_it_is_too_large_or_there_is_no_room() {
+        const MIB: usize = 1 << 20;
+        for (code, source, stored_bytes, status) in [
+            (MIB, MIB, 0, 200),
+            (MIB + 1, 0, 0, 400),
+            (0, MIB + 1, 0, 400),
+            (0, 0, limits::STORED_BYTES, 507),
+        ] {
+            let (mut state, files, _folder) = empty(Vec::new());
+            state.stored_bytes = stored_bytes;
+            let (code, source) = (vec![0; code], vec![1; source]);
+            let release = release_of(&key(), &code, Some(&source));
+            let submission = Submission {
+                release,
+                code: Blob(code),
+                source: Some(Blob(source)),
+            };
+            assert!(submission.to_json().len() < limits::REQUEST_BYTES);
+            let refusal = state.publish(submission, &files).err();
+            assert_eq!(refusal.map_or(200, |refusal| refusal.0.as_u16()), status);
+        }
+    }
+
+    #[test]
+    fn an_open_repository_takes_few_validators_and_short_entries_and_answers_in_pages() {
+        let (mut state, files, _folder) = empty(Vec::new());
+        let validators = Vec::from_iter((0..64).map(|_| key()));
+        for (validator, epoch) in validators.iter().flat_map(|one| [(one, 1), (one, 2)]) {
+            assert!(state.check_validator(validator.public()).is_ok());
+            let record = state
+                .log
+                .chain
+                .seal(&state.key, Entry::Root(root_of(validator, epoch)));
+            state.log.add(record).unwrap();
+        }
+        let repository = Repository {
+            files,
+            state: state.into(),
+        };
+        for (validator, len, status) in [
+            (&validators[0], 65_536, 200),
+            (&validators[1], 65_537, 400),
+            (&key(), 1000, 403),
+        ] {
+            let mut json = Entry::Root(root_of(validator, 3)).to_json();
+            json.resize(len, b' ');
+            let refusal = repository.answer(&["entries"], Some(&json)).err();
+            assert_eq!(refusal.map_or(200, |refusal| refusal.0.as_u16()), status);
+        }
+        let page =
+            |from| Page::from_json(&repository.answer(&["log", from], None).ok().unwrap()).unwrap();
+        assert_eq!([page("0").0.len(), page("100").0.len()], [100, 29]);
+    }
+
+    #[test]
+    fn one_owners_denials_push_no_other_out_of_the_news() {
+        let (honest, flooder, validator) = (key(), key(), key());
+        let release = release_of(&honest, b"", None);
+        let link = Chain::new(honest.public())
+            .seal(&honest, Entry::Release(release.clone()))
+            .link;
+        let tree = Tree::new(validator.public(), []);
+        let attestation = Attestation::new(&release.binding.name, &root_of(&validator, 1), &tree);
+        let report = |owner: &SigningKey, code: u32| {
+            Evidence::Spurious(Box::new(Spurious {
+                attestation: attestation.clone(),
+                denial: owner.sign(Denial(Binding::new(
+                    "p".parse().unwrap(),
+                    &code.to_be_bytes(),
+                ))),
+                release: release.clone(),
+                link: link.clone(),
+            }))
+        };
+        let reports =
+            Vec::from_iter((0..300).map(|n| report(if n == 0 { &honest } else { &flooder }, n)));
+        let news = api::newsworthy(reports.iter());
+        assert_eq!(news.len(), 256);
+        assert_eq!(
+            [0, 1, 299].map(|n| news.contains(&reports[n])),
+            [true, false, true]
+        );
     }
 }

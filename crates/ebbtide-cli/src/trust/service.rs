@@ -136,12 +136,7 @@ pub(super) async fn serve(
     })?;
     told?;
 
-    let service = Service {
-        routes,
-        credentials: host.credentials.clone(),
-        uploads: Arc::new(Semaphore::new(limits::CONCURRENT_UPLOADS)),
-        unread: Arc::new(Semaphore::new(limits::UNREAD_KIB)),
-    };
+    let service = Service::new(routes, host.credentials.clone());
     // Only HTTP/3 is served, so the TCP ports are let go.
     let serving = host.spawn(|endpoint, _| {
         let service = service.clone();
@@ -182,6 +177,15 @@ impl AsRef<[u8]> for Unread {
 }
 
 impl Service {
+    fn new(routes: Arc<dyn Routes>, credentials: Arc<Credentials>) -> Self {
+        Self {
+            routes,
+            credentials,
+            uploads: Arc::new(Semaphore::new(limits::CONCURRENT_UPLOADS)),
+            unread: Arc::new(Semaphore::new(limits::UNREAD_KIB)),
+        }
+    }
+
     async fn answer(self, request: Request<ebbtide_h3::Body>) -> Result<Bytes, Rejection> {
         let (head, body) = request.into_parts();
         let given = protocol::field(&head.headers, &header::AUTHORIZATION);
@@ -252,3 +256,6 @@ impl tower_service::Service<Request<ebbtide_h3::Body>> for Service {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

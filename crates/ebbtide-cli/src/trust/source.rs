@@ -107,4 +107,18 @@ mod tests {
             assert!(read(path).is_err(), "{path}");
         }
     }
+
+    #[test]
+    fn neither_a_publisher_nor_a_validator_takes_too_much_source() {
+        for (files, len, is_packed) in [(256, 4000, true), (257, 0, false), (2, 600_000, false)] {
+            let paths = (1..files)
+                .map(|n| format!("{n}.rs"))
+                .chain(["Cargo.toml".into()]);
+            let source = Source(paths.map(|path| (path, "a".repeat(len))).collect());
+            let folder = tempfile::tempdir().unwrap();
+            source.unpack(folder.path()).unwrap();
+            assert_eq!(Source::pack(folder.path()).is_ok(), is_packed);
+            assert_eq!(Source::read(&source.to_json()).is_ok(), files <= 256);
+        }
+    }
 }

@@ -80,6 +80,11 @@ impl<T: Document> Journal<T> {
         })
     }
 
+    /// In bytes.
+    pub(super) fn length(&self) -> u64 {
+        self.length
+    }
+
     pub(super) fn append(&mut self, documents: &[T]) -> Result<()> {
         let lines = documents
             .iter()

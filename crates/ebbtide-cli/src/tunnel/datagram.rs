@@ -19,7 +19,7 @@ use tokio::time::sleep_until;
 
 use super::order::{self, Order};
 use super::{Dropped, Status};
-use crate::limits;
+use crate::{limits, tuning};
 
 const PLAIN: u8 = 0;
 /// A context whose payloads follow a 16-bit number.
@@ -240,11 +240,11 @@ impl Inlet {
         let new = dropped - std::mem::replace(&mut self.counted, dropped);
         self.status.count(Dropped::Queued, new as usize);
 
-        let (mut payloads, now) = (Vec::with_capacity(limits::PACKET_BATCH), Instant::now());
+        let (mut payloads, now) = (Vec::with_capacity(tuning::PACKET_BATCH), Instant::now());
         let waiting = std::iter::from_fn(|| self.receiver.try_recv_datagram());
         for mut datagram in std::iter::once(first)
             .chain(waiting)
-            .take(limits::PACKET_BATCH)
+            .take(tuning::PACKET_BATCH)
         {
             let mut payload = &datagram[..];
             let is_agreed = self.may_number.load(Relaxed);

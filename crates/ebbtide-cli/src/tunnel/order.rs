@@ -78,7 +78,10 @@ pub(super) fn patience(paths: &[PathStats]) -> Duration {
     let working = paths
         .iter()
         .filter(|path| path.health == PathHealth::Working);
-    let rtts = working.map(|path| path.rtt);
+    patience_among(working.map(|path| path.rtt))
+}
+
+fn patience_among(rtts: impl Iterator<Item = Duration> + Clone) -> Duration {
     let (fastest, slowest) = (
         rtts.clone().min().unwrap_or_default(),
         rtts.max().unwrap_or_default(),
@@ -142,5 +145,20 @@ mod tests {
             assert!(order.bytes <= limits::DATAGRAM_QUEUE_BYTES);
             assert!(order.held.len() <= limits::REORDERED_PACKETS.into());
         }
+    }
+
+    #[test]
+    fn no_gap_holds_back_many_payloads_or_for_long() {
+        let (mut order, now) = (Order::default(), Instant::now());
+        assert!(feed(&mut order, 1..limits::REORDERED_PACKETS, now).is_empty());
+        assert_eq!(
+            feed(&mut order, [limits::REORDERED_PACKETS], now).len(),
+            4096
+        );
+        let patience = |rtts: [u64; 2]| patience_among(rtts.into_iter().map(Duration::from_millis));
+        assert_eq!(
+            [[20, 60], [20, 5000]].map(|rtts| patience(rtts).as_millis()),
+            [55, 100]
+        );
     }
 }

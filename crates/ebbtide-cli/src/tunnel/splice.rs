@@ -10,7 +10,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 
-use crate::limits;
+use crate::tuning;
 
 /// A connection that is reset unless it reaches its proper end, even if this process is killed.
 /// Its other end can therefore never take a transfer that was cut off for a whole one.
@@ -57,11 +57,11 @@ async fn to_tunnel(socket: &ReadHalf<'_>, tunnel: &mut TunnelSender) -> io::Resu
             error = tunnel.interrupted() => return Err(error.into()),
         }
         // Made only now, so that an idle connection holds no buffer.
-        let mut buffer = BytesMut::with_capacity(limits::SPLICE_READ);
+        let mut buffer = BytesMut::with_capacity(tuning::SPLICE_READ);
         let data = match socket.try_read_buf(&mut buffer) {
             Ok(0) => return Ok(tunnel.finish().await?),
             // The transport keeps the whole buffer until its data is acknowledged.
-            Ok(read) if read < limits::SPLICE_READ / 2 => Bytes::copy_from_slice(&buffer),
+            Ok(read) if read < tuning::SPLICE_READ / 2 => Bytes::copy_from_slice(&buffer),
             Ok(_) => buffer.split().freeze(),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
             Err(error) => return Err(error),

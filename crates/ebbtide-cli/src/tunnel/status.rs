@@ -148,3 +148,23 @@ fn describe(path: &PathStats) -> String {
         units::rate(path.congestion_window as f64 * 8.0 / seconds),
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_warning_is_repeated_only_after_a_pause() {
+        let (status, line) = (Status::default(), "a test's warning");
+        // A time that lies ahead stays recent, however slowly this runs.
+        let (ahead, long_ago) = (
+            Instant::now() + 100 * limits::REPEATED_WARNING,
+            Instant::now() - limits::REPEATED_WARNING,
+        );
+        for (said, is_repeated) in [(ahead, false), (long_ago, true)] {
+            lock(&status.warnings).insert(line.into(), said);
+            status.warn(line);
+            assert_eq!(lock(&status.warnings)[line] != said, is_repeated);
+        }
+    }
+}

@@ -39,7 +39,7 @@ use crate::error::{Error, Kind, Result};
 use crate::serve::{self, Tunnels};
 use crate::signals::Stop;
 use crate::tunnel::Status;
-use crate::{console, limits};
+use crate::{console, tuning};
 
 /// A secret of the client's choosing, by which it gets its addresses back on a new connection.
 const LEASE: HeaderName = HeaderName::from_static("ebbtide-lease");
@@ -70,7 +70,7 @@ pub(crate) struct VpnArgs {
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
     /// The device's MTU
-    #[arg(long, value_name = "BYTES", default_value_t = limits::VPN_MTU)]
+    #[arg(long, value_name = "BYTES", default_value_t = tuning::VPN_MTU)]
     #[arg(value_parser = clap::value_parser!(u16).range(1280..=9000))]
     mtu: u16,
     #[command(flatten)]

@@ -12,9 +12,9 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 use super::icmp::{Problem, Reporter};
 use super::packet::{Packet, V6_MIN_MTU};
 use super::psp::{self, Station};
-use crate::limits;
 use crate::tunnel::datagram::{Arrival, Inlet, Outlet};
 use crate::tunnel::{Status, lock};
+use crate::{limits, tuning};
 
 pub(super) struct Port {
     pub(super) outlet: Outlet,
@@ -79,7 +79,7 @@ impl Port {
             reporter: Reporter::default(),
             status,
         });
-        let mut ticks = interval(limits::VPN_MTU_SETTLING);
+        let mut ticks = interval(tuning::VPN_MTU_SETTLING);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let entrance = Entrance {
             port: port.clone(),
@@ -152,6 +152,6 @@ impl Port {
         if std::mem::replace(known, current) != current {
             *since = now;
         }
-        current.filter(|_| now >= *since + limits::VPN_MTU_SETTLING)
+        current.filter(|_| now >= *since + tuning::VPN_MTU_SETTLING)
     }
 }

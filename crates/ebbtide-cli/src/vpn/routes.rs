@@ -163,4 +163,20 @@ mod tests {
             assert_eq!(networks(&ranges), nets(taken));
         }
     }
+
+    #[test]
+    fn a_client_takes_only_so_many_ranges_and_routes() {
+        use crate::vpn::capsules::{Message, advertise};
+
+        // Each is two networks.
+        let range = |n: u32| Range {
+            start: IpAddr::V4(((10 << 24) + 8 * n + 1).into()),
+            end: IpAddr::V4(((10 << 24) + 8 * n + 2).into()),
+            protocol: 0,
+        };
+        let ranges = Vec::from_iter((0..1025).map(range));
+        assert!(Message::decode(&advertise(&ranges)).is_none());
+        assert!(Message::decode(&advertise(&ranges[1..])).is_some());
+        assert_eq!(networks(&ranges[1..]).len(), 1024);
+    }
 }

@@ -12,7 +12,7 @@ use super::capsules::Range;
 use super::{Device, VpnArgs, routes};
 use crate::client::Uplink;
 use crate::error::Result;
-use crate::{console, limits};
+use crate::{console, tuning};
 
 /// What the server has said last.
 #[derive(Clone, Default)]
@@ -59,7 +59,7 @@ pub(super) async fn follow(
             }))?;
             applied = wanted;
         }
-        _ = timeout(limits::RELOAD_INTERVAL, settings.changed()).await;
+        _ = timeout(tuning::RELOAD_INTERVAL, settings.changed()).await;
     }
 }
 

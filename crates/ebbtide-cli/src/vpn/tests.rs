@@ -657,3 +657,47 @@ fn a_key_that_is_sent_again_is_not_used_again() {
         assert_eq!(echo.header.spi, new.spi());
     });
 }
+
+#[test]
+fn a_peers_latest_psp_keys_cannot_be_used_again() {
+    run(async {
+        let (vpn, keys) = (Vpn::dual_stack(), MasterKeys::random());
+        let (mut tunnel, mut answers, address) = vpn.open("secret", "0.0.0.0").await;
+        let key = || [&[0, 0][..], &keys.issue(Version::Aes128Gcm).to_bytes()].concat();
+        let keys = Vec::from_iter((0..65).map(|_| key()));
+        // The second key is still remembered, and the first is not.
+        for (sent, refused) in [(&keys[..], 0), (&keys[1..2], 1), (&keys[..1], 1)] {
+            for key in sent {
+                tunnel
+                    .send_capsule(Capsule::new(0xebb7_1df8, key.clone().into()))
+                    .await
+                    .unwrap();
+            }
+            // Capsules are handled in order.
+            let (request, prefix) = (9u8.into(), address.into());
+            tunnel
+                .send_capsule(capsules::request(&[Address { request, prefix }]))
+                .await
+                .unwrap();
+            let is_answer = |capsule| matches!(Message::decode(&capsule), Some(Message::Assign(_)));
+            while !is_answer(answers.recv().await.unwrap().unwrap()) {}
+            assert_eq!(vpn.status.dropped(Dropped::MalformedCapsule), refused);
+        }
+    });
+}
+
+#[test]
+fn psp_packets_that_nobody_takes_are_dropped_and_counted() {
+    run(async {
+        let vpn = Vpn::dual_stack();
+        let (uplink, ..) = vpn.uplink("");
+        uplink.connect().await.unwrap();
+        let opened = uplink.opener().open(Wish::Ip(&HeaderMap::new())).await;
+        let (tunnel, connection) = opened.unwrap();
+        let halves = datagram::open(tunnel, connection.clone(), Arc::default());
+        let station = Some(vpn.station.clone());
+        let (port, _unread) = super::port::Port::open(halves, &connection, station, Arc::default());
+        (0..100).for_each(|_| port.psp.as_ref().unwrap().deliver(vec![Bytes::new()]));
+        assert_eq!(vpn.status.dropped(Dropped::Queued), 100 - 64);
+    });
+}

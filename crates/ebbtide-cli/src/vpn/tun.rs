@@ -11,7 +11,7 @@ use tun_rs::{AsyncDevice, DeviceBuilder, DeviceImpl, GROTable, VIRTIO_NET_HDR_LE
 use super::Device;
 use super::netlink::Interface;
 use crate::error::{Error, Kind, Result};
-use crate::limits;
+use crate::tuning;
 use crate::tunnel::{Dropped, Status, lock};
 
 /// The most packets that one read stands for.
@@ -53,7 +53,7 @@ impl Tun {
             io::Result::Ok((device.name()?, interface, device))
         };
         let (name, interface, device) = create().map_err(|error| cannot_create(&error))?;
-        let slots = SEGMENTS + limits::PACKET_BATCH;
+        let slots = SEGMENTS + tuning::PACKET_BATCH;
         let merged = || Vec::with_capacity(LARGEST_PACKET + 2 * VIRTIO_NET_HDR_LEN);
         Ok(Self {
             interface: interface.into(),
@@ -67,7 +67,7 @@ impl Tun {
             writing: Mutex::new(Writing {
                 flows: GROTable::new(),
                 packets: std::iter::repeat_with(merged)
-                    .take(limits::PACKET_BATCH)
+                    .take(tuning::PACKET_BATCH)
                     .collect(),
             }),
             status,
@@ -93,7 +93,7 @@ impl Device for Tun {
         let mut count = 0;
         while count == 0 {
             ready!(self.device.poll_readable(cx))?;
-            while count < limits::PACKET_BATCH {
+            while count < tuning::PACKET_BATCH {
                 let (packets, lengths) = (&mut packets[count..], &mut lengths[count..]);
                 match self.device.try_recv_multiple(whole, packets, lengths, 0) {
                     Ok(read) => count += read,

@@ -274,7 +274,7 @@ fn udp_of_any_size_is_echoed_to_its_own_sender() {
             format!("{} --transport {transport}", server.at(""))
         });
         let (one, two) = (forward.udp(), forward.udp());
-        for size in [0, 1, 1100, 1472, 9000, 60_000] {
+        for size in [0, 1, 1100, 1472, 9000, 60_000, 65_507] {
             echoes(&one, &random(1, size));
             echoes(&two, &random(2, size));
         }

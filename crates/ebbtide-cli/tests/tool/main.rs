@@ -10,6 +10,7 @@ mod crashes;
 mod download;
 mod forward;
 mod http;
+mod limits;
 mod operations;
 mod paths;
 mod perf;

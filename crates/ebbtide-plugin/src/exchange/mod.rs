@@ -26,6 +26,8 @@ mod receiver;
 mod sender;
 mod session;
 mod shelf;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::sync::atomic::{AtomicUsize, Ordering};

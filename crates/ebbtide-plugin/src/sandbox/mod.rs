@@ -14,9 +14,12 @@ use self::heap::Heap;
 use self::loan::{Loan, Running};
 use crate::limits::{
     CALL_DEPTH, FUEL_PER_CALL, FUEL_PER_FRAME, FUEL_PER_FRAME_BYTE, FUEL_PER_MILLISECOND,
-    HEAP_MEMORY_BYTES, INSTANCES, MEMORY_BYTES, SAVED_CALLS, STACK_BYTES, TABLE_ELEMENTS,
+    INSTANCES, MEMORY_BYTES, SAVED_CALLS, STACK_BYTES, TABLE_ELEMENTS,
 };
 use crate::{LoadError, Manifest, Plugin, module};
+
+/// Memory that starts no larger is quicker to allocate and clear than to map.
+const HEAP_MEMORY_BYTES: u64 = 256 << 10;
 
 mod gf256;
 mod heap;

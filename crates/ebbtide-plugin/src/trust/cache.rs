@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::Offence;
+use super::evidence::{Offence, take_turns};
 use super::limits::{CACHE_FILE_BYTES, CACHED_DENIALS, CACHED_PLUGINS, CACHED_ROOTS};
 use super::{Digest, Name, PublicKey};
 use crate::internal::{Document, Evidence, FormatError, Link, Package, Root, Signed};
@@ -219,9 +219,13 @@ impl Cache {
         Ok(files.into_iter().rev().map(|(_, path)| path).collect())
     }
 
-    /// Those of cached plugins go last, so that denials under other names cannot flush them.
+    /// Those of cached plugins go last, and otherwise owners lose theirs in turn, so that nobody's
+    /// denials can flush another's.
     fn prune_denials(&self) -> Result<()> {
         let (mut files, cached) = (self.list(DENIALS)?, self.plugins()?);
+        if files.len() > CACHED_DENIALS {
+            take_turns(&mut files, |path| owner_of_denial(path));
+        }
         let name = |path: &Path| -> Option<Name> {
             path.file_stem()?.to_str()?.split_once('.')?.1.parse().ok()
         };
@@ -229,6 +233,14 @@ impl Cache {
         prune(&files, CACHED_DENIALS);
         Ok(())
     }
+}
+
+/// Checks no signature, since it reads every denial for each that is added to a full cache.
+fn owner_of_denial(path: &Path) -> Option<String> {
+    let file = File::open(path).ok()?.take(CACHE_FILE_BYTES);
+    let document: serde_json::Value = serde_json::from_reader(io::BufReader::new(file)).ok()?;
+    let owner = document.pointer("/content/spurious/denial/signer")?;
+    owner.as_str().map(str::to_owned)
 }
 
 fn prune(files: &[PathBuf], kept: usize) {

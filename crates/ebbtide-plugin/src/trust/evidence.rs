@@ -1,5 +1,6 @@
 //! Misbehaviour, shown by the culprit's own signatures.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
@@ -152,4 +153,16 @@ impl Display for Evidence {
 
 impl Document for Evidence {
     const FORMAT: &'static str = "evidence";
+}
+
+/// Orders `denials` so that each owner's first comes before any owner's second, and so on.
+pub fn take_turns<T, K: Ord>(denials: &mut Vec<T>, owner: impl Fn(&T) -> K) {
+    let mut counts = BTreeMap::<K, usize>::new();
+    let mut ranked = Vec::from_iter(denials.drain(..).map(|denial| {
+        let count = counts.entry(owner(&denial)).or_default();
+        *count += 1;
+        (*count, denial)
+    }));
+    ranked.sort_by_key(|(turn, _)| *turn);
+    denials.extend(ranked.into_iter().map(|(_, denial)| denial));
 }

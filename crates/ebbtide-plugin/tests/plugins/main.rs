@@ -3,6 +3,7 @@
 mod faulty;
 mod fec;
 mod interface;
+mod limits;
 mod loading;
 mod operations;
 mod shipped;

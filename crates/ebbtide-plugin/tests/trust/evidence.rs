@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use ebbtide_plugin::internal::{
     Chain, ChainError, Denial, Document, Entry, Evidence, FormatError, Record, Release, Root,
-    Signed, SigningKey, Spurious,
+    Signed, SigningKey, Spurious, VerifierExt,
 };
 
 use crate::support::*;
@@ -123,4 +123,28 @@ fn only_the_owner_can_disown_a_binding_and_only_one_that_was_made() {
             }
         }));
     }
+}
+
+#[test]
+fn a_flood_of_denials_pushes_out_only_its_owners() {
+    let (repository, honest, flooder) = (key(), key(), key());
+    let (verifier, folder) = verifier("", &[]);
+    let attestation = Epoch::new(&key(), 1, &[]).attest(&name("p"));
+    let link = log(&repository, &honest, &["p"]).remove(0).link;
+    let keep = |owner: &SigningKey, text: &str| {
+        let case = Spurious {
+            attestation: attestation.clone(),
+            denial: owner.sign(Denial(binding(text, b"spurious"))),
+            release: release(owner, text),
+            link: link.clone(),
+        };
+        verifier
+            .cache()
+            .keep(&Evidence::Spurious(case.into()))
+            .unwrap()
+    };
+    let oldest = keep(&honest, "a");
+    (0..260).for_each(|number| drop(keep(&flooder, &format!("p{number}"))));
+    let kept = std::fs::read_dir(folder.path().join("denials")).unwrap();
+    assert!(kept.count() == 256 && oldest.exists());
 }

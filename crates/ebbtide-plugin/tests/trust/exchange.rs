@@ -220,3 +220,47 @@ fn a_guarded_server_exchanges_nothing_until_it_admits_the_client() {
     sim.run_for(Duration::from_secs(5));
     assert_eq!([client.next_event(), server.next_event()], ["down", "up"]);
 }
+
+#[test]
+fn only_four_plugins_can_be_offered() {
+    let names = ["a", "b", "c", "d"];
+    let published = Published::new(&names.map(|name| (name, 0)));
+    let (client, server) = (published.end("", &[]), published.end("", &names));
+    let mut sim = sim(6, Conditions::default(), Some(&client), &server);
+    sim.connect();
+    sim.run_for(Duration::from_secs(5));
+    assert_eq!(names.map(|_| client.next_event()), names);
+
+    let (verifier, _folder) = verifier("require = 'a'", &published.validator);
+    let builder = Exchange::builder(verifier, Host::new().unwrap());
+    let builder = (0..5).fold(builder, |builder, n| builder.offer(name(&format!("p{n}"))));
+    assert_has(builder.build().err().unwrap(), "at most 4 plugins");
+}
+
+#[test]
+fn deliveries_that_outrun_the_checks_are_dropped() {
+    let published = Published::new(&[("p", 0)]);
+    let (verifier, _folder) = verifier("require = 'a'\naccept = ['q']", &published.validator);
+    // The checks get no further until an event is taken.
+    let (sender, events) = mpsc::sync_channel(0);
+    let builder = Exchange::builder(verifier, Host::new().unwrap());
+    let exchange = builder
+        .on_event(move |event| drop(sender.send(event)))
+        .build()
+        .unwrap();
+    let client = End {
+        exchange,
+        events,
+        _folder,
+    };
+    let server = published.end("", &["p"]);
+    let mut sim = sim(7, Conditions::default(), Some(&client), &server);
+    (0..30).for_each(|_| _ = sim.connect());
+    sim.run_for(Duration::from_secs(5));
+    let mut checked = 0;
+    while !client.exchange.is_idle() {
+        checked += usize::from(client.events.recv_timeout(Duration::from_millis(1)).is_ok());
+    }
+    // One more may have been under way.
+    assert!((16..=17).contains(&checked), "{checked}");
+}

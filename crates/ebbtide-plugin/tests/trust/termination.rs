@@ -202,3 +202,13 @@ fn undeclared_fields_and_imports_fail() {
         assert_has(format!("{:?}", examine(&plugin)), expected);
     }
 }
+
+#[test]
+fn a_comparison_is_forgotten_after_many_others() {
+    let is_proved = |others| {
+        let test = format!("(br_if 1 (i32.ge_u {} (local.get $n)))", add("$i", 1));
+        let others = "(br_if 1 (i32.lt_u (call $host) (i32.const 9)))".repeat(others);
+        verdict(&format!("(block (loop {test} {others} br 0))")) == Termination::Proved
+    };
+    assert!(is_proved(10) && !is_proved(24));
+}

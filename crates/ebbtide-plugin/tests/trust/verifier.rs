@@ -137,3 +137,40 @@ fn a_cache_is_bounded_and_sets_damage_aside() {
     ));
     assert!(path.exists());
 }
+
+#[test]
+fn a_validators_clock_may_be_a_little_ahead() {
+    for (seconds, is_taken) in [(300, true), (301, false)] {
+        let (keys, now) = ([key()], SystemTime::now());
+        let (verifier, _folder) = verifier("require = 'a'", &keys);
+        let epoch = Epoch::at(now + Duration::from_secs(seconds), &keys[0], 1, &[plugin()]);
+        let proofs = [epoch.attest(&plugin().name)];
+        let whole_seconds =
+            SystemTime::UNIX_EPOCH + Duration::from_secs(epoch.root.issued - seconds);
+        let outcome = verifier.verify(&plugin(), &proofs, &Party::Validators, whole_seconds);
+        assert_eq!(outcome.is_ok(), is_taken);
+    }
+}
+
+#[test]
+fn the_largest_plugin_is_cached_and_a_far_longer_file_is_not_read() {
+    let (verifier, folder) = verifier("", &[]);
+    let code = Blob(vec![7; ebbtide_plugin::MAX_PLUGIN_BYTES]);
+    let package = Package {
+        name: name("p"),
+        proofs: Vec::new(),
+        code,
+    };
+    let (cache, path) = (verifier.cache(), folder.path().join("plugins/p.json"));
+    cache.store(&package).unwrap();
+    assert!(cache.package(&name("p")).unwrap() == Some(package));
+    fs::write(
+        &path,
+        [vec![b' '; 3 << 20], fs::read(&path).unwrap()].concat(),
+    )
+    .unwrap();
+    assert!(matches!(
+        cache.package(&name("p")),
+        Err(CacheError::Damaged(..))
+    ));
+}

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::client::Origin;
 use crate::error::{Error, Kind, Result};
-use crate::limits;
+use crate::tuning;
 
 /// The server's addresses, with the families taking turns (RFC 8305, section 4).
 pub(crate) async fn resolve(server: &Origin) -> Result<Vec<SocketAddr>> {
@@ -33,7 +33,7 @@ pub(crate) fn staggered<W: Copy, F: Future>(
         let attempt = attempt(*way);
         async move {
             if turn > 0 {
-                sleep(limits::NEXT_ADDRESS_DELAY * turn).await;
+                sleep(tuning::NEXT_ADDRESS_DELAY * turn).await;
             }
             attempt.await
         }

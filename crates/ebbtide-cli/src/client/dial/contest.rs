@@ -14,7 +14,7 @@ use crate::client::fault::Fault;
 use crate::client::link::Link;
 use crate::client::tcp;
 use crate::error::{Kind, Result};
-use crate::limits;
+use crate::tuning;
 
 /// What a contest of carriers ends with.
 enum Winner {
@@ -93,7 +93,7 @@ impl Dialer {
         addresses: &[SocketAddr],
     ) -> (Result<Winner, Fault>, Duration) {
         loop {
-            sleep(limits::QUIC_HEAD_START).await;
+            sleep(tuning::QUIC_HEAD_START).await;
             if let Some(answer) = self.over_tcp(server, addresses).await {
                 return answer;
             }
@@ -107,14 +107,14 @@ impl Dialer {
         addresses: &[SocketAddr],
     ) -> Option<(Result<Winner, Fault>, Duration)> {
         let tcpls = timeout(
-            limits::TCPLS_PATIENCE,
+            tuning::TCPLS_PATIENCE,
             self.connect(Carrier::Tcpls, server, addresses),
         );
         let connector = match (tcpls.await, &self.tcp) {
             (Ok(Ok(connection)), _) => {
                 return Some((
                     Ok(Winner::Streams(connection)),
-                    limits::QUIC_CHANCE_AFTER_TCPLS,
+                    tuning::QUIC_CHANCE_AFTER_TCPLS,
                 ));
             }
             (_, Some(connector)) => connector,
@@ -133,7 +133,7 @@ impl Dialer {
         let link = connector.secure(server, stream, started.elapsed()).await;
         Some((
             link.map(Winner::Http),
-            started.elapsed().max(limits::QUIC_SECOND_CHANCE),
+            started.elapsed().max(tuning::QUIC_SECOND_CHANCE),
         ))
     }
 }

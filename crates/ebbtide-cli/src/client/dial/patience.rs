@@ -37,3 +37,18 @@ impl Patience {
         self.idle_timeout() / 2
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_connection_is_replaced_within_one_to_ten_seconds() {
+        let idle = |timeout: Option<u64>| {
+            Patience::new(timeout.map(Duration::from_secs))
+                .idle_timeout()
+                .as_secs()
+        };
+        assert_eq!([None, Some(0), Some(9), Some(1)].map(idle), [10, 10, 3, 1]);
+    }
+}

@@ -52,8 +52,7 @@ impl Audit {
     /// Asks the validator itself for the latest roots that others have of it.
     pub(super) async fn compare_roots(&mut self, validator: &Remote) -> Result<()> {
         let known = self.roots.keys().filter(|(key, _)| *key == validator.key);
-        let epochs: BTreeSet<u64> = known.map(|(_, epoch)| *epoch).collect();
-        for epoch in epochs.into_iter().rev().take(limits::AUDITED_ROOTS) {
+        for epoch in latest(known.map(|(_, epoch)| *epoch).collect()) {
             let root = validator
                 .find::<Signed<Root>>(format!("roots/{epoch}"))
                 .await?;
@@ -159,5 +158,20 @@ impl Audit {
             link: link.clone(),
         };
         self.see_evidence(Evidence::Spurious(Box::new(case)));
+    }
+}
+
+/// Each costs a request, and a repository may have logged any number.
+fn latest(epochs: BTreeSet<u64>) -> impl Iterator<Item = u64> {
+    epochs.into_iter().rev().take(limits::AUDITED_ROOTS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_audit_asks_a_validator_only_for_its_latest_roots() {
+        assert!(latest((1..=1000).collect()).eq((937..=1000).rev()));
     }
 }

@@ -42,3 +42,13 @@ pub(super) fn failed(reason: impl Display) -> Outcome {
             .collect(),
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_reason_is_cut_between_characters() {
+        assert_eq!(failed("€".repeat(5000)), Outcome::Failed("€".repeat(1000)));
+    }
+}

@@ -7,6 +7,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread;
+use std::time::Duration;
 
 use ebbtide_plugin::MAX_PLUGIN_BYTES;
 
@@ -24,6 +25,7 @@ pub(super) struct Builder {
     toolchain: PathBuf,
     /// Holds the source, which the build can only read.
     scratch: PathBuf,
+    patience: Duration,
 }
 
 /// What a script printed, or why it failed.
@@ -36,6 +38,7 @@ impl Builder {
         let builder = Self {
             toolchain: real(toolchain)?,
             scratch: real(folder)?.join("rebuild"),
+            patience: limits::BUILD_TIMEOUT,
         };
         let trial =
             "ls \"$(rustc --print target-libdir --target wasm32-unknown-unknown)\" && cargo -V";
@@ -88,7 +91,7 @@ impl Builder {
 
     fn sandbox(&self, script: &str) -> Command {
         let mut command = Command::new("timeout");
-        let seconds = limits::BUILD_TIMEOUT.as_secs().to_string();
+        let seconds = self.patience.as_secs().to_string();
         command.args(["--foreground", "--signal=KILL", &seconds, "bwrap"]);
         command.args([
             "--unshare-all",
@@ -151,4 +154,66 @@ fn beginning(pipe: Option<impl Read>, limit: usize) -> Vec<u8> {
         let _shows_in_the_result = read.and_then(|_| io::copy(&mut pipe, &mut io::sink()));
     }
     kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs bubblewrap"]
+    fn a_build_is_held_to_its_time_space_and_memory() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut builder = Builder {
+            toolchain: folder.path().into(),
+            scratch: folder.path().join("rebuild"),
+            patience: limits::BUILD_TIMEOUT,
+        };
+        let run =
+            |builder: &Builder, script: &str| builder.run(&Source::default(), script).unwrap();
+        for (script, within, beyond, cause) in [
+            ("fallocate -l NM file", "250", "257", "No space left"),
+            (
+                "dd if=/dev/null of=/dev/null bs=NM count=1",
+                "3000",
+                "4097",
+                "memory exhausted",
+            ),
+        ] {
+            run(&builder, &script.replace('N', within)).unwrap();
+            let refusal = run(&builder, &script.replace('N', beyond)).unwrap_err();
+            assert!(refusal.contains(cause), "{refusal}");
+        }
+        builder.patience = Duration::from_secs(1);
+        assert_eq!(
+            run(&builder, "sleep 60").unwrap_err(),
+            "it ran out of time or memory"
+        );
+    }
+
+    #[test]
+    #[ignore = "needs bubblewrap"]
+    fn a_build_has_only_so_many_processes() {
+        use std::os::unix::process::CommandExt;
+
+        let builder = Builder {
+            toolchain: "/usr/bin".into(),
+            scratch: "/usr/bin".into(),
+            patience: limits::BUILD_TIMEOUT,
+        };
+        // They end with the sandbox.
+        let start = |count| {
+            let mut command = builder.sandbox(&format!(
+                "for n in $(seq {count}); do sleep 60 >/dev/null 2>&1 & done"
+            ));
+            // The kernel does not count the processes of root.
+            if rustix::process::getuid().is_root() {
+                command.uid(65534);
+            }
+            String::from_utf8(command.output().unwrap().stderr).unwrap()
+        };
+        assert_eq!(start(100), "");
+        let refusal = start(140);
+        assert!(refusal.contains("fork"), "{refusal}");
+    }
 }

@@ -23,6 +23,9 @@ use crate::trust::api::{News, Page};
 use crate::trust::remote::{Remote, Troubles};
 use crate::trust::{limits, policy};
 
+/// How long a validator that has just started may read the log before it seals a tree that is due.
+const FIRST_EPOCH_DELAY: Duration = Duration::from_secs(5);
+
 struct Rounds<'a> {
     validator: Arc<Validator>,
     path: &'a Path,
@@ -50,7 +53,7 @@ pub(super) async fn run(validator: Arc<Validator>, path: &Path, policy: TrustPol
 impl Rounds<'_> {
     async fn seal(&self) {
         // What has been published need not wait out an epoch that begins just before it is read.
-        let _ = timeout(limits::FIRST_EPOCH_DELAY, self.caught_up.notified()).await;
+        let _ = timeout(FIRST_EPOCH_DELAY, self.caught_up.notified()).await;
         loop {
             let epoch = self.policy.borrow().epoch();
             let left = self.validator.state().time_left(epoch, SystemTime::now());
@@ -103,7 +106,10 @@ impl Rounds<'_> {
     }
 
     fn pause(&self) -> Duration {
-        self.policy.borrow().epoch().min(limits::POLL_INTERVAL)
+        self.policy
+            .borrow()
+            .epoch()
+            .min(crate::trust::POLL_INTERVAL)
     }
 
     fn read_policy(&self) -> Result<()> {

@@ -267,7 +267,7 @@ impl Link {
         !is_dummy
     }
 
-    fn deliver(&self, packets: Vec<Bytes>) {
+    pub(super) fn deliver(&self, packets: Vec<Bytes>) {
         let count = packets.len();
         if self.arrivals.try_send(packets).is_err() {
             self.station.status.count(Dropped::Queued, count);

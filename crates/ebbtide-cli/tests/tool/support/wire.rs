@@ -154,7 +154,16 @@ pub(crate) struct Mock {
 impl Mock {
     pub(crate) fn new(
         home: &Home,
-        mut answer: impl FnMut(&Message) -> Vec<u8> + Send + 'static,
+        answer: impl FnMut(&Message) -> Vec<u8> + Send + 'static,
+    ) -> Self {
+        let answer = Mutex::new(answer);
+        Self::concurrent(home, move |request| answer.lock().unwrap()(request))
+    }
+
+    /// One that may be working on several answers at once.
+    pub(crate) fn concurrent(
+        home: &Home,
+        answer: impl Fn(&Message) -> Vec<u8> + Send + Sync + 'static,
     ) -> Self {
         if home.size("mock.pem") == 0 {
             home.ok("cert --cert mock.pem --key mock.pem");
@@ -175,19 +184,22 @@ impl Mock {
             address: listener.local_addr().unwrap(),
             requests: Arc::default(),
         };
-        let requests = mock.requests.clone();
+        let (requests, answer) = (mock.requests.clone(), Arc::new(answer));
         std::thread::spawn(move || {
             for stream in listener.incoming().map(Result::unwrap) {
                 let mut stream =
                     StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), stream);
-                let Some(request) = Message::read_head(&mut BufReader::new(&mut stream)) else {
-                    continue;
-                };
-                requests.lock().unwrap().push(request.clone());
-                // The client may well have seen enough and gone.
-                let _ = stream.write_all(&answer(&request));
-                stream.conn.send_close_notify();
-                let _ = stream.flush();
+                let (requests, answer) = (requests.clone(), answer.clone());
+                std::thread::spawn(move || {
+                    let Some(request) = Message::read_head(&mut BufReader::new(&mut stream)) else {
+                        return;
+                    };
+                    requests.lock().unwrap().push(request.clone());
+                    // The client may well have seen enough and gone.
+                    let _ = stream.write_all(&answer(&request));
+                    stream.conn.send_close_notify();
+                    let _ = stream.flush();
+                });
             }
         });
         mock

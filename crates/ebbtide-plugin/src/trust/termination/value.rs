@@ -319,3 +319,32 @@ impl Operation {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_sums_and_conditions_are_cut_short() {
+        let (mut unknowns, mut sum, width) = (Unknowns::default(), Sum::default(), Width::I32);
+        for terms in (1..=PROOF_TERMS).chain([1]) {
+            let longer = sum.plus(1, &unknowns.any(), width);
+            sum = unknowns.shorten(longer);
+            assert_eq!(sum.terms.len(), terms);
+        }
+        let fact = Fact {
+            left: sum,
+            relation: Relation::Differs,
+            right: Sum::default(),
+            width,
+        };
+        let condition = unknowns.add(Unknown {
+            implies: [Vec::new(), vec![fact; 100]],
+            ..Unknown::ANY
+        });
+        assert_eq!(
+            unknowns.0[condition.terms[0].0].implies[1].len(),
+            PROOF_IMPLICATIONS
+        );
+    }
+}
