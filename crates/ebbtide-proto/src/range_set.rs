@@ -9,10 +9,17 @@ pub(crate) struct RangeSet {
     /// The highest range, which is most often the only one. `0..0` in the empty set.
     last: Range<u64>,
     /// The start of each other range, by its end.
-    earlier: BTreeMap<u64, u64>,
+    #[expect(clippy::box_collection, reason = "even an empty tree is slow to drop")]
+    earlier: Option<Box<BTreeMap<u64, u64>>>,
 }
 
 impl RangeSet {
+    #[inline]
+    fn earlier(&self) -> &BTreeMap<u64, u64> {
+        static NONE: BTreeMap<u64, u64> = BTreeMap::new();
+        self.earlier.as_deref().unwrap_or(&NONE)
+    }
+
     /// Adds a range, in constant time when it extends the last one.
     #[inline]
     pub(crate) fn insert(&mut self, range: Range<u64>) {
@@ -34,7 +41,9 @@ impl RangeSet {
             std::mem::swap(&mut range, &mut self.last);
         }
         if !range.is_empty() {
-            self.earlier.insert(range.end, range.start);
+            self.earlier
+                .get_or_insert_default()
+                .insert(range.end, range.start);
         }
     }
 
@@ -51,10 +60,10 @@ impl RangeSet {
     /// Removes one of the set's own ranges.
     fn take(&mut self, held: &Range<u64>) {
         if *held == self.last {
-            let before = self.earlier.pop_last();
+            let before = self.earlier.as_mut().and_then(|tree| tree.pop_last());
             self.last = before.map_or(0..0, |(end, start)| start..end);
-        } else {
-            self.earlier.remove(&held.end);
+        } else if let Some(tree) = &mut self.earlier {
+            tree.remove(&held.end);
         }
     }
 
@@ -63,11 +72,11 @@ impl RangeSet {
     fn first_beyond(&self, value: u64) -> Option<Range<u64>> {
         if self.last.end <= value {
             return None;
-        } else if self.last.start <= value || self.earlier.is_empty() {
+        } else if self.last.start <= value || self.earlier().is_empty() {
             return Some(self.last.clone());
         }
         let mut beyond = self
-            .earlier
+            .earlier()
             .range((Bound::Excluded(value), Bound::Unbounded));
         Some((beyond.next()).map_or(self.last.clone(), |(&end, &start)| start..end))
     }
@@ -123,7 +132,7 @@ impl RangeSet {
         if self.is_empty() {
             return None;
         }
-        let first = self.earlier.first_key_value();
+        let first = self.earlier().first_key_value();
         Some(first.map_or(self.last.clone(), |(&end, &start)| start..end))
     }
 
@@ -140,7 +149,7 @@ impl RangeSet {
     /// The number of ranges.
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.earlier.len() + usize::from(!self.is_empty())
+        self.earlier().len() + usize::from(!self.is_empty())
     }
 
     #[inline]
@@ -149,7 +158,7 @@ impl RangeSet {
     }
 
     pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = Range<u64>> + Clone + '_ {
-        let earlier = self.earlier.iter().map(|(&end, &start)| start..end);
+        let earlier = self.earlier().iter().map(|(&end, &start)| start..end);
         earlier.chain((!self.is_empty()).then(|| self.last.clone()))
     }
 }
