@@ -16,7 +16,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use tokio::task::JoinSet;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use super::Plan;
 use crate::process::{Cpu, Process, pinned};
@@ -29,8 +29,12 @@ const WORKERS: usize = 50;
 const PACE: Duration = Duration::from_millis(200);
 const SMALL: usize = 1_000;
 const LARGE: usize = 1 << 20;
-/// How much memory may rise between the churn's halves and still count as flat.
-const TOLERANCE: f64 = 1.03;
+/// How much memory may rise in the churn's second half and still count as flat.
+const MAX_RISE: f64 = 1.03;
+/// How much more a connection may cost among ten times as many. Quadratic growth would give 10.
+const MAX_RATIO: f64 = 1.1;
+/// No step takes this long unless it hangs.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn run(plan: &Plan, tool: &Path, minutes: u32) -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -58,7 +62,7 @@ pub fn run(plan: &Plan, tool: &Path, minutes: u32) -> Result<()> {
     for (at, name) in names.into_iter().enumerate() {
         let [few, many] = [0, 1].map(|row| Vec::from_iter(costs[row].iter().map(|cost| cost[at])));
         let ratio = Median::of_ratios(&many, &few);
-        is_linear &= ratio.low <= 1.0;
+        is_linear &= ratio.low <= MAX_RATIO;
         println!(
             "| {name} | {:.1} | {:.1} | {ratio} |",
             Median::of(few),
@@ -74,16 +78,14 @@ pub fn run(plan: &Plan, tool: &Path, minutes: u32) -> Result<()> {
 
 /// Opens `count` connections, which each fetch a file, and closes them once all are open.
 async fn cost_of(server: &Server, count: usize) -> Result<[f64; 3]> {
-    // The first connection pays for the random generator and the disk threads.
-    server.await_none(open_all(server, WORKERS).await?).await?;
+    // The first connections pay for the random generator and the disk threads. They stay, so that
+    // the others cannot reuse their memory.
+    let mut crowds = open_all(server, WORKERS).await?;
     let (before, start) = (server.sample()?, Instant::now());
-    let crowds = open_all(server, count).await?;
+    crowds.extend(open_all(server, count).await?);
     let (time, full) = (start.elapsed(), server.sample()?);
-    ensure!(
-        full.connections == count as f64,
-        "only {} stayed open",
-        full.connections
-    );
+    let open = full.connections - before.connections;
+    ensure!(open == count as f64, "only {open} stayed open");
     let after = server.await_none(crowds).await?;
     let totals = [
         time.as_secs_f64() * 1e6,
@@ -111,23 +113,36 @@ async fn churn(server: &Server, minutes: u32) -> Result<()> {
     let workers = crowds
         .into_iter()
         .map(|crowd| crowd.churn(end, counts.clone()));
-    let (workers, mut samples) = (JoinSet::from_iter(workers), Vec::new());
+    let (mut workers, mut samples) = (JoinSet::from_iter(workers), Vec::new());
+    let mut crowds = Vec::new();
     for minute in 1..=minutes {
         sleep(Duration::from_secs(60)).await;
-        samples.push(show(&format!("Minute {minute}"), server.sample()?));
+        while let Some(crowd) = workers.try_join_next() {
+            crowds.push(crowd??);
+        }
+        let sample = show(&format!("Minute {minute}"), server.sample()?);
+        ensure!(
+            sample.connections >= COUNTS[1] as f64,
+            "connections were lost"
+        );
+        samples.push(sample.memory);
     }
-    let crowds = workers
-        .join_all()
-        .await
-        .into_iter()
-        .collect::<Result<_>>()?;
+    while let Some(crowd) = workers.join_next().await {
+        crowds.push(crowd??);
+    }
     let after = show("All closed", server.await_none(crowds).await?);
 
-    let (early, late) = samples.split_at(samples.len() / 2);
-    let peak = |half: &[Sample]| half.iter().map(|at| at.memory).fold(0.0, f64::max);
-    let growth = peak(late).max(after.memory) / peak(early);
-    println!("\nMemory from the second half on, against the first: {growth:.3}");
-    ensure!(growth <= TOLERANCE, "memory kept growing");
+    // A server that crawls would have flat memory too.
+    let turns = WORKERS as f64 * f64::from(60 * minutes) / PACE.as_secs_f64();
+    ensure!(
+        counts[0].load(Relaxed) as f64 >= turns / 2.0,
+        "the churn fell behind"
+    );
+    let late = &samples[samples.len().saturating_sub(1) / 2..];
+    let halfway = late.first().context("no time for churn")?;
+    let rise = late.iter().copied().fold(after.memory, f64::max) / halfway;
+    println!("\nThe most memory in the second half, against that at its start: {rise:.3}");
+    ensure!(rise <= MAX_RISE, "memory kept growing");
     ensure!(
         after.descriptors == idle.descriptors,
         "descriptors were left open"
@@ -138,11 +153,8 @@ async fn churn(server: &Server, minutes: u32) -> Result<()> {
 
 async fn open_all(server: &Server, count: usize) -> Result<Vec<Crowd>> {
     let crowds = (0..WORKERS).map(|seed| Crowd::open(server.target.clone(), count / WORKERS, seed));
-    JoinSet::from_iter(crowds)
-        .join_all()
-        .await
-        .into_iter()
-        .collect()
+    let crowds = timeout(PATIENCE, JoinSet::from_iter(crowds).join_all()).await?;
+    crowds.into_iter().collect()
 }
 
 /// Connections from one socket.
@@ -186,31 +198,35 @@ impl Crowd {
         Ok(client)
     }
 
-    /// Every tenth turn is over TCPLS. Half of the connections close in the middle of a download.
     async fn churn(mut self, end: Instant, counts: Arc<[AtomicU64; 2]>) -> Result<Self> {
         let mut turns = interval(PACE);
         turns.set_missed_tick_behavior(MissedTickBehavior::Skip);
         while turns.tick().await.into_std() < end {
-            let old = match self.rng.u8(..10) {
-                0 => self.connect(Carrier::Tcpls).await?,
-                _ => {
-                    let (new, at) = (
-                        self.connect(Carrier::Quic).await?,
-                        self.rng.usize(..self.clients.len()),
-                    );
-                    std::mem::replace(&mut self.clients[at], new)
-                }
-            };
-            let staying = &self.clients[self.rng.usize(..self.clients.len())];
-            drop(get(staying, "large").await?);
-            let mut body = get(&old, "large").await?;
-            body.chunk().await?;
-            let _unread = self.rng.bool().then_some(body);
-            old.connection().close(0x100u32.into(), b"");
+            timeout(PATIENCE, self.take_turn()).await??;
             counts[0].fetch_add(1, Relaxed);
             counts[1].fetch_add(2, Relaxed);
         }
         Ok(self)
+    }
+
+    /// Replaces a connection, or every tenth time makes a brief one over TCPLS. Aborts two downloads:
+    /// one on a connection that stays, and one by a reset or by the close.
+    async fn take_turn(&mut self) -> Result<()> {
+        let old = match self.rng.u8(..10) {
+            0 => self.connect(Carrier::Tcpls).await?,
+            _ => {
+                let at = self.rng.usize(..self.clients.len());
+                let new = self.connect(Carrier::Quic).await?;
+                std::mem::replace(&mut self.clients[at], new)
+            }
+        };
+        let staying = &self.clients[self.rng.usize(..self.clients.len())];
+        drop(get(staying, "large").await?);
+        let mut body = get(&old, "large").await?;
+        body.chunk().await?;
+        let _unread = self.rng.bool().then_some(body);
+        old.connection().close(0x100u32.into(), b"");
+        Ok(())
     }
 }
 
@@ -285,7 +301,7 @@ impl Server {
     async fn await_none(&self, crowds: Vec<Crowd>) -> Result<Sample> {
         for crowd in crowds {
             crowd.endpoint.close(0x100u32.into(), b"");
-            crowd.endpoint.wait_idle().await;
+            timeout(PATIENCE, crowd.endpoint.wait_idle()).await?;
         }
         // One whose close was lost takes its idle timeout.
         for _ in 0..600 {
@@ -312,6 +328,7 @@ impl Server {
             cpu += times.map_or(Ok(0.0), |times| number(&times, ""))? / 1e3;
         }
         let (mut stream, mut page) = (TcpStream::connect(self.metrics)?, String::new());
+        stream.set_read_timeout(Some(PATIENCE))?;
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
         stream.read_to_string(&mut page)?;
         Ok(Sample {
