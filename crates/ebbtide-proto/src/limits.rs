@@ -148,7 +148,8 @@ pub(crate) const ANNOUNCED_ADDRESSES: usize = 8;
 /// Test: `connections_beyond_the_cap_are_refused_until_one_ends`.
 pub(crate) const CONNECTIONS: u64 = 100_000;
 /// Clients' handshakes under way, by default: a second's work for one core.
-/// Test: `forged_handshakes_switch_retry_on_and_never_fill_the_server`.
+/// Tests: `proven_clients_are_refused_once_the_handshakes_are_used_up`,
+/// `forged_handshakes_switch_retry_on_and_never_fill_the_server`.
 pub(crate) const HANDSHAKES: u64 = 4096;
 /// The buffers of all of an endpoint's connections, by default: four times the windows' growth.
 /// Test: `peers_that_never_read_cannot_take_all_of_the_memory`.
@@ -210,7 +211,7 @@ pub(crate) const PSP_KEYS_PER_SET: usize = 3;
 /// Sets whose SPIs a connection accepts: the newest, and earlier ones for packets under way.
 /// Test: `only_the_newest_sets_are_kept`.
 pub(crate) const PSP_KEY_SETS: usize = 3;
-/// How often a client tries to validate the server's PSP port, for a second or more each time.
+/// How often a client tries to validate the server's PSP port, for about a second each time.
 /// Test: `a_blocked_port_is_given_up_after_three_probes_or_ten_seconds`.
 pub(crate) const PSP_PROBES: u8 = 3;
 /// How long either end waits for the move to PSP.

@@ -1,8 +1,8 @@
 //! A server's caps on connections, handshakes and memory, and what it counts.
 
 use ebbtide_proto::{
-    Addresses, ConnectionError, Datagrams, Dir, EndpointConfig, Routed, SharedKeys, Side,
-    TransportErrorCode, Version,
+    Addresses, ConnectionError, CryptoBackend, Datagrams, Dir, EndpointConfig, Routed, SharedKeys,
+    Side, TransportErrorCode, Version,
 };
 use ebbtide_sim::{Conditions, Host, Pair, Sim, content};
 
@@ -14,6 +14,16 @@ fn sim_with(config: &mut EndpointConfig) -> Sim {
     let mut sim = sim_in(Version::Reverso, Conditions::default());
     sim.server = Host::new(config.clone(), None, sim.now);
     sim
+}
+
+/// With each back end, a server with memory for this many unread windows, and what one of them
+/// takes. ring keeps the buffers that the data came in.
+fn sims_with_room_for(hoards: u64) -> [(Sim, u64); 2] {
+    [(CryptoBackend::AwsLc, MIB), (CryptoBackend::Ring, 5 * MIB)].map(|(backend, hoard)| {
+        let mut sim = sim_with(EndpointConfig::default().max_buffer_memory(hoards * hoard));
+        sim.transport(|config| config.crypto_backend(backend));
+        (sim, hoard)
+    })
 }
 
 #[track_caller]
@@ -114,38 +124,40 @@ fn peers_that_never_read_cannot_take_all_of_the_memory() {
 
 #[test]
 fn the_largest_holders_go_when_unread_data_passes_the_cap() {
-    let mut sim = sim_with(EndpointConfig::default().max_buffer_memory(4 * MIB));
-    let modest = sim.connect();
-    let greedy = [(); 8].map(|()| sim.connect());
-    for pair in greedy {
-        stuff(&mut sim, pair, Side::Client, 2);
-        assert!(sim.server.endpoint.stats().buffer_memory <= 4 * MIB);
+    for (mut sim, hoard) in sims_with_room_for(4) {
+        let modest = sim.connect();
+        let greedy = [(); 8].map(|()| sim.connect());
+        for pair in greedy {
+            stuff(&mut sim, pair, Side::Client, 2);
+            assert!(sim.server.endpoint.stats().buffer_memory <= 4 * hoard);
+        }
+        let reasons = greedy.map(|pair| sim.end(pair, Side::Client).close_reason().cloned());
+        let reasons: Vec<_> = reasons.into_iter().flatten().collect();
+        assert_eq!(reasons.len() as u64, sim.server.endpoint.stats().shed);
+        assert!((4..8).contains(&reasons.len()), "{reasons:?}");
+        assert!(reasons[0].to_string().contains("buffer memory is used up"));
+        download(&mut sim, modest, 1_000_000);
     }
-    let reasons = greedy.map(|pair| sim.end(pair, Side::Client).close_reason().cloned());
-    let reasons: Vec<_> = reasons.into_iter().flatten().collect();
-    assert_eq!(reasons.len() as u64, sim.server.endpoint.stats().shed);
-    assert!((4..8).contains(&reasons.len()), "{reasons:?}");
-    assert!(reasons[0].to_string().contains("buffer memory is used up"));
-    download(&mut sim, modest, 1_000_000);
 }
 
 #[test]
 fn quiet_hoarders_go_before_an_honest_transfer_meets_the_cap() {
-    let mut sim = sim_with(EndpointConfig::default().max_buffer_memory(16 * MIB));
-    let used = |sim: &Sim| sim.server.endpoint.stats().buffer_memory;
-    let honest = sim.connect();
-    while used(&sim) <= 14 * MIB {
-        let pair = sim.connect();
-        stuff(&mut sim, pair, Side::Client, 2);
+    for (mut sim, hoard) in sims_with_room_for(16) {
+        let used = |sim: &Sim| sim.server.endpoint.stats().buffer_memory;
+        let honest = sim.connect();
+        while used(&sim) <= 14 * hoard {
+            let pair = sim.connect();
+            stuff(&mut sim, pair, Side::Client, 2);
+            assert_eq!(sim.server.endpoint.stats().shed, 0);
+        }
+        sim.run_for(ms(2100));
+        assert!(
+            (12 * hoard..=14 * hoard).contains(&used(&sim)),
+            "{}",
+            used(&sim)
+        );
+        exchange(&mut sim, honest, 3_000_000);
     }
-    assert_eq!(sim.server.endpoint.stats().shed, 0);
-    sim.run_for(ms(2100));
-    assert!(
-        (12 * MIB..=14 * MIB).contains(&used(&sim)),
-        "{}",
-        used(&sim)
-    );
-    exchange(&mut sim, honest, 3_000_000);
 }
 
 #[test]

@@ -283,7 +283,7 @@ fn a_server_names_the_psp_socket_that_suits_a_client_best() {
 #[test]
 fn a_blocked_port_is_given_up_after_three_probes_or_ten_seconds() {
     // With the longer guess at a round trip, one probe outlasts the wait.
-    for (guess, seconds) in [(SECOND / 10, 3..4), (5 * SECOND, 10..11)] {
+    for (guess, millis) in [(SECOND / 10, 2900..3500), (5 * SECOND, 10_000..10_500)] {
         let (mut net, psp) = (Net::plain(), Some(Config::default()));
         net.sim
             .transport(|config| config.psp(psp).initial_rtt(guess));
@@ -291,6 +291,6 @@ fn a_blocked_port_is_given_up_after_three_probes_or_ten_seconds() {
         let (start, pair) = (net.sim.now, net.sim.connect());
         net.sim.run_until(|sim| statuses(sim, pair)[0] == BLOCKED);
         let waited = net.sim.now - start;
-        assert!(seconds.contains(&waited.as_secs()), "{waited:?}");
+        assert!(millis.contains(&waited.as_millis()), "{waited:?}");
     }
 }
