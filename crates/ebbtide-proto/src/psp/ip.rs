@@ -13,6 +13,7 @@ const HOP_LIMIT: u8 = 64;
 
 /// How much of an IP packet goes inside PSP.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Mode {
     /// Its payload; the IP header stays outside. Fragments, IPv6 packets with headers that routers
     /// must see, and UDP datagrams that state another length than they have, cannot go this way.

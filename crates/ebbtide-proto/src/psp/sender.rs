@@ -34,6 +34,7 @@ pub enum SealError {
 
 /// What a packet asks of the receiver's telemetry.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Sampling {
     /// Nothing.
     #[default]
