@@ -72,9 +72,6 @@ pub(crate) const LISTING_WEIGHT: u64 = 256 * KIB as u64;
 /// Tests: `a_large_listing_is_fetched_again_by_itself_and_an_endless_one_is_refused`,
 /// `a_million_ordinary_entries_fit_in_one_listing_and_in_the_budget`.
 pub(crate) const LISTING_BYTES: usize = 100 * MIB;
-/// The memory that a byte of a listing can take while it is parsed, if its entries are the shortest.
-/// Test: `the_shortest_entries_take_no_more_than_is_allowed_for`.
-pub(crate) const LISTING_EXPANSION: usize = 6;
 /// Larger listings are fetched one at a time, so that the others stay within [`BYTES_IN_FLIGHT`].
 /// Test: `a_large_listing_is_fetched_again_by_itself_and_an_endless_one_is_refused`.
 pub(crate) const SHARED_LISTING_BYTES: usize = LISTING_WEIGHT as usize;
@@ -82,13 +79,14 @@ pub(crate) const SHARED_LISTING_BYTES: usize = LISTING_WEIGHT as usize;
 /// Test: `folders_inside_folders_come_to_an_end`.
 pub(crate) const TREE_DEPTH: usize = 256;
 /// Stops a server that invents entries without end, since each is remembered for the report.
-/// It is room for about 1.4 million ordinary ones.
+/// It is room for about 1.2 million ordinary ones.
 /// Tests: `long_paths_fill_the_budget_of_a_tree_before_any_file_is_fetched`,
 /// `a_servers_words_in_errors_count_toward_the_size_of_a_tree`,
 /// `a_million_ordinary_entries_fit_in_one_listing_and_in_the_budget`.
 pub(crate) const TREE_BYTES: usize = 640 * MIB;
 /// What remembering an entry costs, besides its text.
-/// Test: `the_shortest_entries_take_no_more_than_is_allowed_for`.
+/// Tests: `the_shortest_entries_take_no_more_than_is_allowed_for`,
+/// `a_listing_of_too_many_entries_is_refused_before_it_is_parsed`.
 pub(crate) const ENTRY_BYTES: usize = 256;
 /// HTTP/1.1 carries one request at a time; browsers open this many connections.
 /// Test: `http_1_takes_six_connections_and_twenty_failures_are_shown`.
@@ -146,9 +144,6 @@ pub(crate) const UNREAD_LISTING_BYTES: usize = 256 * MIB;
 /// Open TCP connections. Later ones displace those that have shown no credentials, or else wait.
 /// Test: `a_newcomer_displaces_the_oldest_stranger_and_nobody_else`.
 pub(crate) const TCP_CONNECTIONS: usize = 1024;
-/// What is read in search of a whole ClientHello. TLS allows 64 KiB.
-/// Test: `oversized_hellos_and_headers_are_refused_over_tcp`.
-pub(crate) const HELLO_BYTES: usize = 128 * KIB;
 /// A TCP connection with no new request for this long is closed once its responses are done.
 /// Test: `a_connection_is_idle_a_minute_after_its_last_request`.
 pub(crate) const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -196,7 +191,7 @@ pub(crate) const TUNNELS: usize = 16 * 1024;
 /// Test: `packets_that_would_wait_long_are_dropped_and_counted`.
 pub(crate) const QUEUE_DELAY: Duration = Duration::from_millis(50);
 /// Unsent datagrams of one connection: the largest burst of a TCP sender with Linux's defaults.
-/// Test: `what_is_held_is_bounded`.
+/// Tests: `unsent_datagrams_beyond_four_mebibytes_are_dropped`, `what_is_held_is_bounded`.
 pub(crate) const DATAGRAM_QUEUE_BYTES: usize = 4 * MIB;
 /// Unsent capsules of one tunnel: a few of the largest.
 /// Test: `stale_datagrams_and_a_burst_of_large_ones_are_dropped_and_counted`.
@@ -229,7 +224,8 @@ pub(crate) const REPEATED_WARNING: Duration = Duration::from_secs(10);
 /// Test: `a_vast_subnet_has_a_bounded_number_of_leases`.
 pub(crate) const VPN_LEASES: usize = 4096;
 /// How long the address of a client that vanished is kept from others.
-/// Test: `an_address_is_kept_for_its_holder_and_then_for_its_credential`.
+/// Tests: `a_client_keeps_its_addresses_across_a_reconnection`,
+/// `an_address_is_kept_for_its_holder_and_then_for_its_credential`.
 pub(crate) const VPN_LEASE_HOLD: Duration = Duration::from_secs(600);
 /// Addresses in one capsule. A client has one of each IP version.
 /// Test: `each_rule_of_the_format_is_checked`.

@@ -2,7 +2,7 @@
 //!
 //! A plugin is one WebAssembly file that holds its own [`Manifest`]. A [`Host`] checks it against a
 //! [`Policy`] and compiles it, and the resulting [`Plugin`] is attached like any other
-//! [extension](ebbtide_proto::extension). Five are [`shipped`].
+//! [extension]. Five are [`shipped`].
 //!
 //! ```no_run
 //! use ebbtide_plugin::{Host, Permission, Policy, shipped};

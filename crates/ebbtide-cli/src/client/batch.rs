@@ -110,7 +110,7 @@ impl Batch {
                 if let Some(cause) = self.halted.get() {
                     for (url, path) in waiting.iter().filter_map(J::names) {
                         self.record(&url, &path, 0, Err(cause.clone()));
-                        self.session.budget.check()?;
+                        self.session.budget.check().map_err(|_| cause.clone())?;
                     }
                 }
                 return Ok(());

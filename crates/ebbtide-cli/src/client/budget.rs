@@ -20,12 +20,18 @@ impl Budget {
         self.check_room(0)
     }
 
-    /// Whether a listing of this length can be parsed, whatever it holds.
-    pub(super) fn check_listing(&self, len: usize) -> Result<()> {
-        self.check_room(len * limits::LISTING_EXPANSION)
+    /// Whether this listing can be parsed, whatever it holds. Each entry opens with a bracket, and
+    /// its name is held twice meanwhile.
+    pub(super) fn check_listing(&self, json: &[u8]) -> Result<()> {
+        let entries = json.iter().filter(|byte| b"{[".contains(byte)).count();
+        self.check_room(
+            entries
+                .saturating_mul(limits::ENTRY_BYTES)
+                .saturating_add(2 * json.len()),
+        )
     }
 
-    fn check_room(&self, bytes: usize) -> Result<()> {
+    pub(super) fn check_room(&self, bytes: usize) -> Result<()> {
         if self.0.get().saturating_add(bytes) <= limits::TREE_BYTES {
             return Ok(());
         }
@@ -37,7 +43,7 @@ impl Budget {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::{Entry, EntryKind, Listing, Timestamp};
+    use crate::protocol::{Entry, EntryKind, Timestamp};
 
     #[test]
     fn a_million_ordinary_entries_fit_in_one_listing_and_in_the_budget() {
@@ -49,29 +55,19 @@ mod tests {
             1 << 20,
             modified,
         );
-        let listing = MILLION * (serde_json::to_vec(&entry).unwrap().len() + 1);
-        let budget = Budget::default();
-        assert!(listing <= limits::LISTING_BYTES && budget.check_listing(listing).is_ok());
+        let listing = (serde_json::to_string(&entry).unwrap() + ",").repeat(MILLION);
+        let (budget, listing) = (Budget::default(), listing.as_bytes());
+        assert!(listing.len() <= limits::LISTING_BYTES && budget.check_listing(listing).is_ok());
         // Each has a URL and a path of 100 bytes.
-        budget.charge(MILLION, listing + 200 * MILLION);
-        assert!(budget.check().is_ok() && budget.check_listing(listing / 2).is_err());
+        budget.charge(MILLION, listing.len() + 200 * MILLION);
+        assert!(budget.check_listing(&listing[..listing.len() / 5]).is_ok());
+        assert!(budget.check_listing(&listing[..listing.len() / 2]).is_err());
     }
 
     #[test]
     fn the_shortest_entries_take_no_more_than_is_allowed_for() {
         /// The least that an allocator sets aside for a name.
         const NAME: usize = 32;
-        let shortest = r#"["a",null,"file",0,"0"],"#;
-        let json = format!("[1,[{}]]", shortest.trim_end_matches(','));
-        assert_eq!(
-            serde_json::from_str::<Listing>(&json)
-                .unwrap()
-                .entries
-                .len(),
-            1
-        );
-        let taken = shortest.len() + size_of::<Entry>() + NAME;
-        assert!(taken <= shortest.len() * limits::LISTING_EXPANSION);
         assert!(size_of::<(Entry, Option<Entry>)>() + 2 * NAME <= limits::ENTRY_BYTES);
     }
 }

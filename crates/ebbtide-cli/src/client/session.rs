@@ -212,7 +212,7 @@ impl Session {
             json = self.listing_within(url, limits::LISTING_BYTES).await?;
         }
         let json = json.ok_or_else(|| unusable("has too large a listing; split the folder"))?;
-        self.budget.check_listing(json.len())?;
+        self.budget.check_listing(&json)?;
         let listing = serde_json::from_slice::<Listing>(&json).ok();
         let Some(listing) = listing.filter(|listing| listing.version == LISTING_VERSION) else {
             return Err(unusable(match version_of(&json) {
@@ -256,7 +256,7 @@ impl Session {
                 if json.len() + chunk.len() > limit {
                     return Ok(None);
                 }
-                self.budget.check_listing(json.len())?;
+                self.budget.check_room(json.len())?;
                 json.extend_from_slice(&chunk);
                 self.progress.touch();
             }

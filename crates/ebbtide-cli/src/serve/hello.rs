@@ -5,7 +5,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::protocol::BoxError;
-use crate::{limits, tuning};
+use crate::tuning;
 
 pub(super) enum Hello {
     /// With all that has been read.
@@ -13,9 +13,10 @@ pub(super) enum Hello {
     Other(Box<Accepted>),
 }
 
+/// rustls refuses a hello above 64 KiB, which bounds what is read.
 pub(super) async fn read(stream: &mut TcpStream) -> Result<Hello, BoxError> {
     let (mut acceptor, mut read) = (Acceptor::default(), Vec::new());
-    while read.len() < limits::HELLO_BYTES {
+    loop {
         let before = read.len();
         read.reserve(tuning::HELLO_READ);
         if stream.read_buf(&mut read).await? == 0 {
@@ -42,5 +43,4 @@ pub(super) async fn read(stream: &mut TcpStream) -> Result<Hello, BoxError> {
             }
         }
     }
-    Err("sent too long a ClientHello".into())
 }

@@ -385,7 +385,12 @@ mod tests {
             };
             assert!(state.publish(submission, &files).is_ok());
         }
-        for (code, is_taken) in [(1, false), (3, true)] {
+        for (code, releases, is_taken) in [
+            (1, 2, false),
+            (3, 2, true),
+            (4, limits::DEVELOPER_RECORDS, false),
+        ] {
+            state.log.release_count = releases;
             let tree = Tree::new(validator.public(), [binding(code)]);
             let root = validator.sign(Root::new(code.into(), SystemTime::now(), &tree));
             let evidence = Evidence::Spurious(Box::new(Spurious {

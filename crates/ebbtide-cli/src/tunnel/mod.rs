@@ -32,3 +32,28 @@ pub(crate) fn tune(transport: &mut TransportConfig) {
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+    use crate::testing;
+
+    #[tokio::test]
+    async fn unsent_datagrams_beyond_four_mebibytes_are_dropped() {
+        let (server, _) = testing::server(testing::patient());
+        let mut transport = TransportConfig::default();
+        tune(&mut transport);
+        let accepted = async { server.accept().await.unwrap().await };
+        let (client, _accepted) = tokio::join!(testing::connect(&server, transport), accepted);
+        // None leaves meanwhile, since this task never yields.
+        let queued = (0..8192).take_while(|_| {
+            client
+                .send_datagram(Bytes::from_static(&[0; 1024]))
+                .unwrap();
+            client.stats().datagrams_dropped_sending == 0
+        });
+        assert!((3600..=4096).contains(&queued.count()));
+    }
+}

@@ -40,6 +40,14 @@ fn a_large_listing_is_fetched_again_by_itself_and_an_endless_one_is_refused() {
 }
 
 #[test]
+fn a_listing_of_too_many_entries_is_refused_before_it_is_parsed() {
+    let home = Home::new();
+    let mock = Mock::new(&home, |_| listing(&"[],".repeat(3_000_000), 0));
+    let refusal = home.fails("protocol", &format!("get -r {} -o copy", mock.at("/")));
+    assert_has(&refusal, "too many entries");
+}
+
+#[test]
 fn folders_inside_folders_come_to_an_end() {
     let home = Home::new();
     let mock = Mock::new(&home, |_| listing(&entry("a", "folder"), 0));
@@ -123,7 +131,12 @@ fn oversized_hellos_and_headers_are_refused_over_tcp() {
     let _cut_off = stream.write_all(&Vec::from_iter(
         hello.flat_map(|byte| [22, 3, 1, 0, 1, byte]),
     ));
-    let _closed_or_reset = stream.read_to_end(&mut Vec::new());
+    // Well before the handshake's deadline, which would close it too.
+    stream
+        .set_read_timeout(Some(Duration::from_secs(5)))
+        .unwrap();
+    let outcome = stream.read_to_end(&mut Vec::new());
+    assert!(!outcome.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock));
 
     let client = Client::new(&home, &server);
     let get = |len| client.send("GET /file", &[&format!("Cookie: {}", "a".repeat(len))], b"");
@@ -177,8 +190,8 @@ fn http_2_announces_its_limits() {
     stream.read_exact(&mut head).unwrap();
     let mut settings = vec![0; head[2].into()];
     stream.read_exact(&mut settings).unwrap();
-    // RFC 9113, section 6.5.2: streams, and a stream's window.
-    for (id, value) in [(3, 1024u32), (4, 16 << 20)] {
+    // RFC 9113, section 6.5.2: streams, a stream's window, and a header section.
+    for (id, value) in [(3, 1024u32), (4, 16 << 20), (6, 16 << 10)] {
         let setting = [&[0, id][..], &value.to_be_bytes()].concat();
         assert!(settings.chunks(6).any(|one| one == setting), "{settings:?}");
     }

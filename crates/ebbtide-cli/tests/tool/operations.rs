@@ -71,7 +71,8 @@ fn a_full_server_refuses_and_says_so() {
         first.connection().close(0u32.into(), b"");
         server.await_figure("connections", 0);
     });
-    assert!(server.figure("refusals_total") > 0);
+    // Each of 17 attempts may be refused once for each of its first datagrams.
+    assert!((17..=4 * 17).contains(&server.figure("refusals_total")));
     home.ok(&get);
 }
 

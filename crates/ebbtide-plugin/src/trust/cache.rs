@@ -219,8 +219,8 @@ impl Cache {
         Ok(files.into_iter().rev().map(|(_, path)| path).collect())
     }
 
-    /// Those of cached plugins go last, and otherwise owners lose theirs in turn, so that nobody's
-    /// denials can flush another's.
+    /// Those of cached plugins go last. Within each group owners lose theirs in turn, so that a flood
+    /// under one key pushes out only itself.
     fn prune_denials(&self) -> Result<()> {
         let (mut files, cached) = (self.list(DENIALS)?, self.plugins()?);
         if files.len() > CACHED_DENIALS {

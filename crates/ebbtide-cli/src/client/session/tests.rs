@@ -1,6 +1,7 @@
 //! How long a session waits, on a paused clock, and how far it follows.
 
 use std::future::pending;
+use std::task::{Context, Poll};
 
 use clap::Parser;
 use http::Response;
@@ -75,21 +76,45 @@ async fn only_the_start_of_a_refusals_reason_is_read_and_only_if_it_is_prompt() 
     }
 }
 
+/// Redirects to itself, under another name.
+#[derive(Clone)]
+struct Redirect(u16);
+
+impl<B> tower_service::Service<http::Request<B>> for Redirect {
+    type Response = Response<String>;
+    type Error = http::Error;
+    type Future = std::future::Ready<http::Result<Self::Response>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<http::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: http::Request<B>) -> Self::Future {
+        let location = format!("https://localhost:{}/", self.0);
+        let response = Response::builder()
+            .status(302)
+            .header(header::LOCATION, location);
+        std::future::ready(response.body(String::new()))
+    }
+}
+
 #[tokio::test]
 async fn redirects_lead_to_only_so_many_servers() {
-    let (session, url, _silent) = session();
-    let server = |port| Origin {
+    let ((session, ..), (server, _)) = (session(), testing::server(testing::patient()));
+    let address = server.local_addr().unwrap();
+    let (host, url) = (
+        ebbtide_h3::Server::default(),
+        address.to_string().parse().unwrap(),
+    );
+    tokio::spawn(async move { host.serve(&server, Redirect(address.port())).await });
+    let others = (1..256).map(|port| Origin {
         host: "localhost".into(),
         port,
-    };
-    for port in 1..=256 {
-        session.check_room_for(&url, &server(port)).unwrap();
-        session
-            .peers
-            .borrow_mut()
-            .insert(server(port), Rc::default());
-    }
-    session.check_room_for(&url, &server(1)).unwrap();
-    let refusal = session.check_room_for(&url, &server(257)).unwrap_err();
-    assert!(refusal.message.contains("after 256 other servers"));
+    });
+    (session.peers.borrow_mut()).extend(others.map(|origin| (origin, Rc::default())));
+    let refusal = session.list(&url).await.err().unwrap();
+    assert!(
+        refusal.message.contains("after 256 other servers"),
+        "{refusal}"
+    );
 }
