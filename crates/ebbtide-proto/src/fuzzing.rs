@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::Duration;
 
+pub use crate::crypto::channel::fuzzing::recut;
 use crate::crypto::hello;
 use crate::crypto::token::{RetryIds, Token};
 pub use crate::tcpls::fuzzing::{message, record, record_pieces};
@@ -49,6 +50,18 @@ impl Piece {
 pub fn pieces(payload: &[u8], reversed: bool) -> Vec<Piece> {
     let frames = Frames::new(payload, reversed).flatten();
     frames.filter_map(|frame| Piece::of(&frame)).collect()
+}
+
+/// A payload from its first malformed frame on, which may be an extension's.
+pub fn unread(payload: &[u8], reversed: bool) -> &[u8] {
+    let (mut frames, mut left) = (Frames::new(payload, reversed), payload.len());
+    while let Some(Ok(_)) = frames.next() {
+        left = frames.bytes_left();
+    }
+    match reversed {
+        true => &payload[..left],
+        false => &payload[payload.len() - left..],
+    }
 }
 
 /// A frame apart from its encoding.

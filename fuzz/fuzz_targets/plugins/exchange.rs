@@ -18,7 +18,7 @@ use std::sync::{Arc, LazyLock};
 use ebbtide_fuzz::{Input, script, steps};
 
 use self::message::{Chunk, Outgoing};
-use self::receiver::Receiver;
+use self::receiver::{Delivery, Receiver};
 use self::sender::Sender;
 use self::shelf::Offer;
 use self::wire::{Listed, PLUGIN, PLUGIN_PROOF};
@@ -28,7 +28,8 @@ use crate::trust::TrustPolicy;
 static OFFER: LazyLock<Arc<Offer>> = LazyLock::new(|| Offer::new(proofs::package()).into());
 static POLICY: LazyLock<TrustPolicy> = LazyLock::new(|| proofs::policy().parse().unwrap());
 
-/// Gives both ends arbitrary frames, among those that they have for each other.
+/// Gives both ends arbitrary frames, among those that they have for each other. If there are none,
+/// the plugin arrives.
 pub(crate) fn run(input: &mut Input<'_>) {
     let list = wire::read_list(input.bytes()).unwrap_or_else(|| vec![(&OFFER.binding).into()]);
     assert_eq!(
@@ -37,7 +38,9 @@ pub(crate) fn run(input: &mut Input<'_>) {
     );
     let mut receiver = Receiver::new(&POLICY, (0..=u8::MAX).zip(&list));
     let (mut sender, mut is_honest) = (Sender::new(vec![OFFER.clone()]), true);
-    for mut step in steps(input.rest()) {
+    // Enough turns for whatever the script has left unsent.
+    let rest = [0, 1, 2].repeat(5);
+    for mut step in steps(input.rest()).chain(rest.chunks(1).map(Input)) {
         let (kind, mut body) = (step.below(3), Vec::new());
         let outgoing: [&mut Outgoing; 3] =
             [&mut receiver.request, &mut sender.proof, &mut sender.code];
@@ -55,15 +58,21 @@ pub(crate) fn run(input: &mut Input<'_>) {
         }
         sender.advance();
     }
+    if is_honest && list == [Listed::from(&OFFER.binding)] {
+        assert!(sender.is_done() && receiver.is_done());
+        let arrived = matches!(receiver.deliveries[..], [Delivery { content: Ok(_), .. }]);
+        assert!(arrived, "the plugin did not arrive");
+    }
     for content in receiver
         .deliveries
         .into_iter()
         .flat_map(|delivery| delivery.content)
     {
+        assert!(!is_honest || content.answer.proofs == [OFFER.proofs[0].to_bytes()]);
         let size = content.answer.size as usize;
         assert!(size <= POLICY.max_plugin_bytes());
         match wire::decompress(&content.compressed.unwrap_or_default(), size) {
-            Ok(code) => assert!(code.len() == size && (!is_honest || code == [0; 3000])),
+            Ok(code) => assert!(code.len() == size && (!is_honest || code == proofs::code(0))),
             Err(cause) => assert!(!is_honest, "{cause:?}"),
         }
     }

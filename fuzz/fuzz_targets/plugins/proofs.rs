@@ -7,24 +7,75 @@ use std::time::SystemTime;
 use ebbtide_fuzz::Input;
 
 use crate::internal::{
-    Attestation, Blob, Chain, Document, Entry, Evidence, Package, Proof, Record, Root, Signed,
-    SigningKey, Tree,
+    Attestation, Blob, Chain, Denial, Document, Entry, Evidence, Package, Proof, Record, Release,
+    Root, Signed, SigningKey, Spurious, Statement, Tree,
 };
 use crate::trust::encoding::{from_binary, to_binary};
 use crate::trust::{Binding, Name};
 
 /// Fixed, so that a corpus stays good from run to run.
-static KEY: LazyLock<SigningKey> = LazyLock::new(|| {
+static KEY: LazyLock<SigningKey> = LazyLock::new(|| key(7));
+static SAID: LazyLock<Said> = LazyLock::new(Said::new);
+
+/// All that `KEY` ever signs.
+struct Said {
+    /// Two of the first epoch, and one of the second.
+    roots: [Signed<Root>; 3],
+    /// Two that each start a log, and one that continues the first.
+    records: [Record; 3],
+    spurious: Spurious,
+}
+
+impl Said {
+    fn new() -> Self {
+        let (full, empty) = (tree(), Tree::new(KEY.public(), []));
+        let roots = [root(1, &full), root(1, &empty), root(2, &empty)];
+        let release = KEY.sign(Release {
+            binding: Binding::new(name(0), b"other code"),
+            serial: 1,
+            source: None,
+        });
+        let mut chain = Chain::new(KEY.public());
+        let first = chain.seal(&KEY, Entry::Root(roots[0].clone()));
+        let rival = chain.seal(&KEY, Entry::Release(release.clone()));
+        chain.follow(&first).unwrap();
+        let second = chain.seal(&KEY, Entry::Root(roots[2].clone()));
+        let spurious = Spurious {
+            attestation: Attestation::new(&name(0), &roots[0], &full),
+            denial: KEY.sign(Denial(binding(0))),
+            release,
+            link: rival.link.clone(),
+        };
+        Self {
+            roots,
+            records: [first, rival, second],
+            spurious,
+        }
+    }
+}
+
+fn key(seed: u8) -> SigningKey {
     let pkcs8 = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
-    SigningKey::from_pkcs8(&[&pkcs8[..], &[7; 32]].concat()).unwrap()
-});
+    SigningKey::from_pkcs8(&[&pkcs8[..], &[seed; 32]].concat()).unwrap()
+}
 
 fn name(n: u8) -> Name {
     format!("p{n}").parse().unwrap()
 }
 
-pub(crate) fn binding(n: u8) -> Binding {
-    Binding::new(name(n), &[n; 3000])
+/// It does not compress, so it takes several chunks.
+pub(crate) fn code(n: u8) -> Vec<u8> {
+    let mut code = vec![0; 3000];
+    fastrand::Rng::with_seed(n.into()).fill(&mut code);
+    code
+}
+
+fn binding(n: u8) -> Binding {
+    Binding::new(name(n), &code(n))
+}
+
+fn tree() -> Tree {
+    Tree::new(KEY.public(), (0..3).map(binding))
 }
 
 fn root(epoch: u64, tree: &Tree) -> Signed<Root> {
@@ -36,11 +87,10 @@ pub(crate) fn policy() -> String {
 }
 
 pub(crate) fn package() -> Package {
-    let tree = Tree::new(KEY.public(), (0..3).map(binding));
     Package {
         name: name(0),
-        proofs: vec![Attestation::new(&name(0), &root(1, &tree), &tree)],
-        code: Blob(vec![0; 3000]),
+        proofs: vec![SAID.spurious.attestation.clone()],
+        code: Blob(code(0)),
     }
 }
 
@@ -61,12 +111,68 @@ pub(crate) fn document(bytes: &[u8]) {
         }
     }
     if let Some(evidence) = read::<Evidence>(bytes) {
-        _ = (evidence.check(), evidence.offence(), evidence.to_string());
+        let is_accepted = evidence.check().is_ok();
+        // Anyone can sign under a key of small order, and so accuse that.
+        if evidence.accused() == KEY.public() {
+            assert_eq!(is_accepted, is_true(&evidence), "{evidence:?}");
+        }
+        _ = (evidence.offence(), evidence.to_string());
     }
     if let Some(record) = read::<Record>(bytes) {
-        _ = Chain::new(KEY.public()).follow(&record);
+        follow(&record);
     }
     read::<Package>(bytes);
+}
+
+/// Whether it shows one of the offences that `KEY` has committed.
+fn is_true(evidence: &Evidence) -> bool {
+    match evidence {
+        Evidence::Equivocation(a, b) => {
+            matches!(places(SAID.roots.each_ref(), [a, b]), [Some(0), Some(1)])
+        }
+        Evidence::Fork(a, b) => {
+            let links = SAID.records.each_ref().map(|record| &record.link);
+            let places = places(links, [a, b]);
+            matches!(places, [Some(0), Some(1)] | [Some(1), Some(2)])
+        }
+        Evidence::Spurious(case) => {
+            // Any path will do that leads to the root.
+            let mut case = Spurious::clone(case);
+            let has_path = case.attestation.check().is_ok();
+            case.attestation.proof = SAID.spurious.attestation.proof.clone();
+            has_path && case == SAID.spurious
+        }
+    }
+}
+
+/// Where two statements are among those that were `said`, in ascending order.
+fn places<T: Statement + PartialEq>(
+    said: [&Signed<T>; 3],
+    pair: [&Signed<T>; 2],
+) -> [Option<usize>; 2] {
+    let mut places = pair.map(|statement| {
+        let place = said.iter().position(|known| *known == statement);
+        let is_forged = place.is_none() && statement.signer() == KEY.public();
+        assert!(!is_forged, "a forged {} was read", T::LABEL);
+        place
+    });
+    places.sort_unstable();
+    places
+}
+
+/// Wherever a log stands, it takes just the records that were sealed for that place.
+fn follow(record: &Record) {
+    let [first, rival, second] = &SAID.records;
+    for (last, is_next) in [
+        (None, record == first || record == rival),
+        (Some(first), record == second),
+        (Some(rival), false),
+    ] {
+        let mut chain = Chain::new(KEY.public());
+        last.into_iter()
+            .for_each(|last| chain.follow(last).unwrap());
+        assert_eq!(chain.follow(record).is_ok(), is_next, "{record:?}");
+    }
 }
 
 /// However a path is altered, it shows nothing but what the tree holds.
@@ -91,16 +197,29 @@ pub(crate) fn path(input: &mut Input<'_>) -> Option<()> {
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let mut package = package();
     package.code.0.truncate(9);
-    let (proof, empty) = (&package.proofs[0], Tree::new(KEY.public(), []));
-    let evidence = Evidence::Equivocation(proof.root.clone(), root(1, &empty));
-    let record = Chain::new(KEY.public()).seal(&KEY, Entry::Root(proof.root.clone()));
-    let json = [
-        proof.to_json(),
-        package.to_json(),
-        evidence.to_json(),
-        record.to_json(),
-    ];
-    let documents = json.into_iter().chain([proof.to_bytes()]);
+    let proof = &package.proofs[0];
+    let mut documents = vec![proof.to_json(), proof.to_bytes(), package.to_json()];
+    // No mutation makes a signature, so the false combinations are here too, with a stranger's.
+    let (stranger, entry) = (key(8), SAID.records[0].entry.clone());
+    let foreign = Chain::new(stranger.public()).seal(&stranger, entry);
+    let roots = [
+        &SAID.roots[..],
+        &[stranger.sign(Root::clone(&SAID.roots[1]))],
+    ]
+    .concat();
+    let records = [&SAID.records[..], &[foreign]].concat();
+    for (a, b) in (0..16).map(|pair| (pair / 4, pair % 4)) {
+        let (link, entry) = (records[a].link.clone(), records[b].entry.clone());
+        let mut case = Box::new(SAID.spurious.clone());
+        (case.attestation.root, case.link) = (roots[a].clone(), records[b].link.clone());
+        documents.extend([
+            Evidence::Equivocation(roots[a].clone(), roots[b].clone()).to_json(),
+            Evidence::Fork(link.clone(), records[b].link.clone()).to_json(),
+            Evidence::Spurious(case).to_json(),
+            Record { link, entry }.to_json(),
+        ]);
+    }
+    let documents = documents.into_iter();
     let mut seeds = Vec::from_iter(documents.map(|document| [vec![4], document].concat()));
     seeds.push(vec![5, 6, 1, 2, 3, 4, 5, 6, 2, 3, 0, 1, 0, 1, 1]);
     seeds

@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, header};
 use crate::client::Url;
 use crate::conditions::{self, Selection};
 use crate::files::Version;
-use crate::protocol::{self, ContentRange, Digest, Listing, Timestamp};
+use crate::protocol::{self, ContentRange, Digest, Entry, Listing, Timestamp};
 use crate::target::Target;
 
 const NAMES: [HeaderName; 10] = [
@@ -77,18 +77,25 @@ pub(crate) fn target(input: &mut Input<'_>) -> Option<()> {
     Some(())
 }
 
-/// The names in a folder's listing survive a URL.
+/// The entries of a listing survive being listed again, and their names a URL. One passes for a copy
+/// of another only if it is as large, and under two seconds older.
 pub(crate) fn listing(input: &mut Input<'_>) -> Option<()> {
-    for entry in serde_json::from_slice::<Listing>(input.rest())
-        .ok()?
-        .entries
-    {
+    let Listing { entries, .. } = serde_json::from_slice(input.rest()).ok()?;
+    let facts = |entry: &Entry| (entry.name(), entry.kind, entry.size, entry.modified);
+    for entry in &entries {
         let name = entry.name();
         assert_eq!(
             protocol::decode_segment(&protocol::encode_segment(&name)),
             name
         );
-        assert!(entry.is_copy_of(&entry));
+        let listed = Entry::new(&name, entry.kind, entry.size, entry.modified);
+        let again = serde_json::from_slice(&serde_json::to_vec(&listed).unwrap());
+        assert!(facts(&again.expect("we wrote it")) == facts(entry));
+        for original in entries.iter().filter(|original| entry.is_copy_of(original)) {
+            let lag = original.modified.seconds() - entry.modified.seconds();
+            assert!((entry.kind, entry.size) == (original.kind, original.size));
+            assert!((0..2).contains(&lag));
+        }
     }
     Some(())
 }
@@ -107,7 +114,10 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
         "\x05[::ffff:10.0.0.1]:22",
         "\x05/.well-known/masque/udp/fd00%3A%3A1/53/",
         "\x06{\"version\":1,\"entries\":[{\"name\":\"a\",\"encoded_name\":\"%ff\",\
-         \"type\":\"file\",\"size\":1,\"modified\":\"1.5\"}]}",
+         \"type\":\"file\",\"size\":1,\"modified\":\"1.5\"},\
+         {\"name\":\"b\",\"type\":\"file\",\"size\":1,\"modified\":\"0\"},\
+         {\"name\":\"c\",\"type\":\"file\",\"size\":1,\"modified\":\"2\"},\
+         {\"name\":\"d\",\"type\":\"file\",\"size\":2,\"modified\":\"2\"}]}",
     ];
     seeds.map(Vec::from).into()
 }

@@ -6,6 +6,8 @@
 #![no_main]
 #![allow(dead_code, unexpected_cfgs)]
 
+extern crate self as ebbtide_plugin;
+
 #[path = "../../../crates/ebbtide-cli/src/client/url.rs"]
 mod client;
 #[path = "../../../crates/ebbtide-cli/src/serve/conditions.rs"]
@@ -13,6 +15,9 @@ mod conditions;
 #[path = "../../../crates/ebbtide-cli/src/error.rs"]
 mod error;
 mod fields;
+mod files;
+#[path = "../../../crates/ebbtide-plugin/src/trust/encoding.rs"]
+mod internal;
 #[path = "../../../crates/ebbtide-cli/src/limits.rs"]
 mod limits;
 #[path = "../../../crates/ebbtide-cli/src/tunnel/order.rs"]
@@ -23,10 +28,9 @@ mod pem;
 mod protocol;
 #[path = "../../../crates/ebbtide-cli/src/tunnel/target.rs"]
 mod target;
-#[path = "../../../crates/ebbtide-cli/src/files/text.rs"]
-mod text;
 #[path = "../../../crates/ebbtide-cli/src/token.rs"]
 mod token;
+mod trust;
 mod vpn;
 
 // Stand-ins for what those files use of the rest of the tool.
@@ -35,23 +39,6 @@ mod console {
 
     pub(crate) fn result(_: &str, _: &serde_json::Value) -> crate::error::Result<()> {
         Ok(())
-    }
-}
-
-mod files {
-    pub(crate) mod text {
-        pub(crate) use crate::text::*;
-    }
-
-    pub(crate) struct Version {
-        pub(crate) size: u64,
-        pub(crate) modified: crate::protocol::Timestamp,
-    }
-
-    impl Version {
-        pub(crate) fn tag(&self) -> String {
-            "\"tag\"".into()
-        }
     }
 }
 
@@ -74,9 +61,11 @@ use std::path::Path;
 use ebbtide_fuzz::{Input, MIB, plant, within};
 use ebbtide_sim::Identity;
 
+use self::files::text;
+
 libfuzzer_sys::fuzz_target!(init: plant(seeds), |data: &[u8]| within(4 * MIB, || {
     let input = &mut Input(data);
-    match input.below(8) {
+    match input.below(9) {
         0 => _ = vpn::packet(input),
         1 => _ = vpn::capsule(input),
         2 => vpn::reorder(input),
@@ -84,7 +73,8 @@ libfuzzer_sys::fuzz_target!(init: plant(seeds), |data: &[u8]| within(4 * MIB, ||
         4 => _ = fields::url(input),
         5 => _ = fields::target(input),
         6 => _ = fields::listing(input),
-        _ => _ = credentials(input.rest()),
+        7 => _ = credentials(input.rest()),
+        _ => _ = trust::source(input),
     }
 }));
 
@@ -116,5 +106,5 @@ fn seeds() -> Vec<Vec<u8>> {
         b"# comment\r\ntoken # note\n".into(),
     ];
     let files = files.map(|file| [vec![7], file].concat());
-    [vpn::seeds(), fields::seeds(), files.into()].concat()
+    [vpn::seeds(), fields::seeds(), trust::seeds(), files.into()].concat()
 }

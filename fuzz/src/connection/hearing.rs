@@ -109,6 +109,9 @@ impl Fuzzer {
                     panic!("packet {number} of path {path} was acknowledged, but never sent");
                 };
                 self.ledger.acknowledge(spans.drain(..));
+                if let Some(extension) = &self.extension {
+                    extension.check_acknowledged((path, number));
+                }
             }
         }
     }

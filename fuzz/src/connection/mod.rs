@@ -1,5 +1,6 @@
 //! A peer that has the keys of an established QUIC connection, and says anything.
 
+mod extension;
 mod hearing;
 mod setup;
 mod speaking;
@@ -13,6 +14,7 @@ use ebbtide_proto::{
 };
 use ebbtide_sim::Datagram;
 
+use self::extension::Framing;
 use self::hearing::Heard;
 pub(crate) use self::setup::configure;
 use self::setup::{Outbox, PspRoute};
@@ -21,7 +23,7 @@ use crate::ledger::{Ledger, Span};
 use crate::peer::Rig;
 use crate::peer::frame::Frame;
 use crate::speaker::{self, Speaker};
-use crate::{Input, noise, steps};
+use crate::{Input, noise, script, steps};
 
 struct Fuzzer {
     rig: Rig,
@@ -30,6 +32,8 @@ struct Fuzzer {
     speaker: Speaker,
     ledger: Ledger,
     application: Application,
+    /// If the target has the extension.
+    extension: Option<Framing>,
     /// For the next packet.
     pending: Vec<Frame>,
     /// The path, the addresses as the target sees them, and the mark of the next packet.
@@ -80,6 +84,13 @@ pub fn seeds() -> Vec<Vec<u8>> {
             seeds.extend(noise(seed..seed + 1, 2, &[&paths[..], &rest].concat()));
         }
     }
+    // An extension's frames around data, in each direction and framing; then a cut or refused one.
+    for setup in [[0, 0, 2], [0, 0, 3], [1, 0, 2], [1, 0, 3]] {
+        let start: [&[u8]; 6] = [&setup, b"\x0f\x02hi", &[7], &[15], &[10], &[25, 3]];
+        let cut: [&[u8]; 2] = [b"\x0f\x02hi", &[10, 23, 10]];
+        let refused: [&[u8]; 2] = [b"\x0f\x02no", &[10]];
+        seeds.extend([cut, refused].map(|end| script(&[&start[..], &end].concat())));
+    }
     seeds
 }
 
@@ -99,6 +110,9 @@ impl Fuzzer {
             }
             10 => self.send(input),
             11 => self.repeat(input),
+            15 if self.extension.is_some() => {
+                (self.pending).extend(self.extension.as_ref().map(|it| it.frame(input)));
+            }
             12..16 => self.read(input),
             16..18 => {
                 (self.application).write(input, self.rig.target().streams());

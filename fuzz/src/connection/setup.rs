@@ -11,6 +11,7 @@ use ebbtide_proto::{Addresses, CryptoBackend, Dir, Ecn, Side, TransportConfig, V
 use ebbtide_sim::{Conditions, Datagram, Host, Link};
 
 use super::Fuzzer;
+use super::extension::Framing;
 use crate::peer::{Kind, Parameters, Rig};
 use crate::speaker::Speaker;
 use crate::{Input, psp};
@@ -35,6 +36,7 @@ impl Fuzzer {
     pub(super) fn new(input: &mut Input<'_>) -> Self {
         let version = input.pick(&[Version::Reverso, Version::V1, Version::Reverso, Version::V2]);
         let target = input.pick(&[Side::Server, Side::Client]);
+        let framing = input.below(4);
         let (mut rig, psp) = match input.below(8) {
             layout @ 6.. => inside_psp(version, target, layout == 7, input),
             _ => (bare(version, target, input), None),
@@ -44,6 +46,14 @@ impl Fuzzer {
         if input.rarely() {
             rig.host().receive_buffer = None;
         }
+        let extension = (framing >= 2).then(|| {
+            // Over PSP no extension may parse frames, since it would see keys.
+            let extension =
+                Framing::new(version == Version::Reverso, framing == 3 && psp.is_none());
+            let (now, definition) = (rig.sim.now, extension.definition());
+            rig.target().attach_extension(now, definition).unwrap();
+            extension
+        });
         let kinds = [Dir::Bi, Dir::Bi, Dir::Uni].into_iter().cycle();
         let streams = kinds.zip([0, 1, 0, 0, 70, 3]);
         let streams = streams.map(|(dir, earlier)| rig.peer_stream(dir, earlier));
@@ -52,6 +62,7 @@ impl Fuzzer {
         let mut fuzzer = Self {
             outbox,
             speaker,
+            extension,
             route,
             first_route: route,
             psp,

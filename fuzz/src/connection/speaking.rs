@@ -39,7 +39,10 @@ impl Fuzzer {
             22 if input.rarely() => packet.reserved = 1,
             23 => {
                 input.damage(&mut packet.payload);
-                pieces = fuzzing::pieces(&packet.payload, reversed);
+                pieces = match &self.extension {
+                    Some(extension) => extension.read(&packet.payload).0,
+                    None => fuzzing::pieces(&packet.payload, reversed),
+                };
             }
             _ => {}
         }
@@ -53,6 +56,9 @@ impl Fuzzer {
             return;
         }
         let spans = self.ledger.note(pieces);
+        if let Some(extension) = &self.extension {
+            extension.note((self.path, number), &packet.payload);
+        }
         self.rig.session.note_ids(!self.rig.target, &frames);
         // Of two packets with one number, nobody can tell which was acknowledged.
         let carried = self.carried.entry((self.path, number));

@@ -1,5 +1,6 @@
 //! A peer that writes anything on the streams of an HTTP/3 connection.
 
+mod proxy;
 mod socket;
 mod target;
 
@@ -10,6 +11,7 @@ use ebbtide_h3::{ALPN, ClientConnection, Config};
 use ebbtide_sim::{CLIENT, Identity, SERVER};
 use tokio::time::{sleep, timeout};
 
+pub use self::proxy::Proxy;
 use self::target::{Delivery, Target};
 use crate::peer::frame::{big_endian, content, varint};
 use crate::{Input, noise, script, steps};
@@ -44,10 +46,15 @@ struct Stream {
     is_finished: bool,
 }
 
-pub fn run(script: &[u8]) {
+/// Runs on a clock that skips.
+pub fn block_on(future: impl Future<Output = ()>) {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().start_paused(true).build().unwrap();
-    runtime.block_on(async {
+    runtime.block_on(future);
+}
+
+pub fn run(script: &[u8]) {
+    block_on(async {
         let mut steps = steps(script);
         let setup = &mut steps.next().unwrap_or(Input(&[]));
         let (target, is_client) = (Target::default(), setup.flag());
@@ -106,12 +113,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     seeds
 }
 
-/// The peer's end of a new connection, and the client if that is the target.
-async fn connect(
-    target: &Target,
-    is_client: bool,
-    input: &mut Input<'_>,
-) -> (Connection, Option<ClientConnection>) {
+/// The client and the server of a new QUIC connection.
+async fn pair() -> (Connection, Connection) {
     let (mut client, mut server) = (Identity::shared().client(), Identity::shared().server());
     client.alpn(&[ALPN]);
     server.alpn(&[ALPN]);
@@ -120,8 +123,16 @@ async fn connect(
     let far = Endpoint::with_socket(EndpointConfig::default(), Some(server), far).unwrap();
     let accepting = tokio::spawn(async move { far.accept().await.unwrap().await.unwrap() });
     let client = near.connect_with(client, SERVER, "localhost").unwrap();
-    let (client, server) = (client.await.unwrap(), accepting.await.unwrap());
+    (client.await.unwrap(), accepting.await.unwrap())
+}
 
+/// The peer's end of a new connection, and the client if that is the target.
+async fn connect(
+    target: &Target,
+    is_client: bool,
+    input: &mut Input<'_>,
+) -> (Connection, Option<ClientConnection>) {
+    let (client, server) = pair().await;
     let mut config = Config::default();
     config.extended_connect(true).datagrams(!input.rarely());
     config.max_field_section_size(input.pick(&[64 << 10, 300]));
@@ -214,19 +225,19 @@ fn frame(kind: u64, payload: &[u8]) -> Vec<u8> {
     [&header.concat(), payload].concat()
 }
 
+pub fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
+    let field = bytes.split_off(..1 << (bytes.first()? >> 6))?;
+    Some(big_endian(field) & (u64::MAX >> (66 - 8 * field.len())))
+}
+
 /// A type and a payload.
 pub type Typed = (u64, Vec<u8>);
 
 /// The whole frames or capsules in `bytes`, and what there is of one that is cut short.
 pub fn deframe(mut bytes: &[u8]) -> (Vec<Typed>, Option<Typed>) {
-    let take = |bytes: &mut &[u8]| {
-        let field = bytes.split_off(..1 << (bytes.first()? >> 6))?;
-        Some(big_endian(field) & (u64::MAX >> (66 - 8 * field.len())))
-    };
     let mut frames = Vec::new();
     while !bytes.is_empty() {
-        let Some((kind, len)) = take(&mut bytes).and_then(|kind| Some((kind, take(&mut bytes)?)))
-        else {
+        let Some((kind, len)) = take_varint(&mut bytes).zip(take_varint(&mut bytes)) else {
             return (frames, Some(Typed::default()));
         };
         match bytes.split_off(..len as usize) {

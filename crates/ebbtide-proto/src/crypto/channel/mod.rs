@@ -22,6 +22,8 @@ use crate::wire::header::TAG_LEN;
 use crate::{ConnectionError, HandshakeInfo, lock};
 
 mod establish;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod handshake;
 mod record;
 mod recut;
