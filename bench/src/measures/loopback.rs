@@ -49,6 +49,9 @@ const TCPLS_TARGETS: &[Target] = &[
 const PSP_TARGETS: &[Target] = &[
     Target::new(Psp, 0.9, &[Reverso]),
     Target::new(PspClearHeader, 0.9, &[Reverso]),
+    // PSP always uses aws-lc-rs, which is not the default on every processor.
+    Target::new(Psp, 0.9, &[ReversoAwsLc]),
+    Target::new(PspClearHeader, 0.9, &[ReversoAwsLc]),
 ];
 const RATE_TARGETS: &[Target] = &[Target::new(Reverso, 1.3, QUINN)];
 const LATENCY_TARGETS: &[Target] = &[Target::new(Reverso, 1.0, QUINN)];
@@ -104,7 +107,7 @@ pub fn tcpls(plan: &Plan) -> Result<Vec<Outcome>> {
 
 /// A download inside PSP, beside the same in ordinary VReverso.
 pub fn psp(plan: &Plan) -> Result<Vec<Outcome>> {
-    let stacks = plan.stacks(&[Reverso, Psp, PspClearHeader])?;
+    let stacks = plan.stacks(&[Reverso, ReversoAwsLc, Psp, PspClearHeader])?;
     bulk(plan, stacks, Direction::Download, "psp", PSP_TARGETS)
 }
 
