@@ -138,10 +138,10 @@ async fn churn(server: &Server, minutes: u32) -> Result<()> {
         counts[0].load(Relaxed) as f64 >= turns / 2.0,
         "the churn fell behind"
     );
-    let late = &samples[samples.len().saturating_sub(1) / 2..];
-    let halfway = late.first().context("no time for churn")?;
-    let rise = late.iter().copied().fold(after.memory, f64::max) / halfway;
-    println!("\nThe most memory in the second half, against that at its start: {rise:.3}");
+    // A burst raises one sample and is given back. A leak is still there at the end.
+    let [halfway, last] = [samples.len() / 2, samples.len()].map(|minute| samples[minute - 1]);
+    let rise = last.max(after.memory) / halfway;
+    println!("\nMemory at the end, against that halfway: {rise:.3}");
     ensure!(rise <= MAX_RISE, "memory kept growing");
     ensure!(
         after.descriptors == idle.descriptors,
