@@ -93,8 +93,8 @@ enum Command {
         /// A release build of the tool.
         #[arg(long)]
         tool: PathBuf,
-        /// How long the churn lasts.
-        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(2..=1440))]
+        /// How long the churn lasts. Memory takes four minutes to settle.
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(8..=1440))]
         minutes: u32,
     },
     /// What plugins cost in goodput over loopback.

@@ -139,7 +139,8 @@ async fn churn(server: &Server, minutes: u32) -> Result<()> {
         "the churn fell behind"
     );
     // A burst raises one sample and is given back. A leak is still there at the end.
-    let [halfway, last] = [samples.len() / 2, samples.len()].map(|minute| samples[minute - 1]);
+    let settled = |minute: usize| samples[minute - 1].min(samples[minute]);
+    let [halfway, last] = [samples.len() / 2, samples.len() - 1].map(settled);
     let rise = last.max(after.memory) / halfway;
     println!("\nMemory at the end, against that halfway: {rise:.3}");
     ensure!(rise <= MAX_RISE, "memory kept growing");

@@ -16,7 +16,7 @@ use crate::summary::Median;
 
 /// The first is what the others are compared with.
 const MODES: [&[&str]; 3] = [&[], &["fec protect=end"], &["fec protect=all"]];
-const LABELS: [&str; 3] = ["End of stream", "Whole stream", "Perfect repair"];
+const LABELS: [&str; 3] = ["End of stream", "Whole stream", "Perfect tail repair"];
 const REQUEST: u64 = 100;
 
 /// The downloads on each link, and the quantile of their times that stands for it.
@@ -93,7 +93,7 @@ pub fn compare(plan: &Plan, points: u64) -> Result<()> {
 }
 
 impl Load {
-    /// Every mode meets the same links, sizes and seeds. Returns the time, and what perfect repair
+    /// Every mode meets the same links, sizes and seeds. Returns the time, and what perfect tail repair
     /// at no cost would make of it: the request is never lost, and nothing is missing once
     /// the last new byte has crossed the link.
     fn time(&self, point: u64, config: &Arc<TransportConfig>) -> (f64, f64) {
